@@ -9,7 +9,7 @@ import harness
 import tiletwin as tw
 from tiletwin._timing.calibration import shipped
 from tiletwin._timing.planning.request import read_space
-from tiletwin._timing.planning.search import Search
+from tiletwin._timing.planning.search import PlanSearch
 
 CALLS = 500
 ESTIMATES = {
@@ -35,7 +35,7 @@ def best(function, calls, repeats):
 
 
 def plan_siglip(dtype, batch):
-    return Search(read_space("siglip", tw.device("ipu21", dtype=dtype), {"batch": batch}, shipped()), 5)
+    return PlanSearch(read_space("siglip", tw.device("ipu21", dtype=dtype), {"batch": batch}, shipped()), 5)
 
 
 def main():

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 import tiletwin as tw
-from tiletwin._timing.calibration import SHIPPED, Calibration, Family, Key, age, to_toml
+from tiletwin._timing.calibration import SHIPPED, Calibration, FittedModel, Key, age, to_toml
 from tiletwin._timing.cases import read_cases, with_overrides
 from tiletwin._timing.fitting import cross_validate, fit, fit_family
 from tiletwin._timing.ipu.exchange import EXCHANGE, Traffic
 from tiletwin._timing.ipu.movement import COPY
 from tiletwin._timing.planning.request import read_space
-from tiletwin._timing.planning.search import Search, parse_plan
+from tiletwin._timing.planning.search import PlanSearch, parse_plan
 from tiletwin._timing.table import read_table
 
 AUDIT_REVISION = "0922"
@@ -74,7 +74,7 @@ def fit_kernels(folder, sources=SOURCES):
         family, errors = fit_family(key, jobs, np.array([case.cycles for case in groups[key]]), prior)
         earlier[key[:2]] = family.parameters
         yield family, errors
-    yield Family(Key("ipu21", COPY.name, "0913"), COPY.start), np.array([])
+    yield FittedModel(Key("ipu21", COPY.name, "0913"), COPY.start), np.array([])
 
 
 def fit_exchange(folder, kernels):
@@ -82,7 +82,7 @@ def fit_exchange(folder, kernels):
     key = Key("ipu21", EXCHANGE.name, "0906")
 
     def space(row, parameters):
-        calibration = kernels.updated([Family(key, parameters)], 0)
+        calibration = kernels.updated([FittedModel(key, parameters)], 0)
         keywords = {"revision": row["revision"].split()[0], "dtype": row["dtype"]}
         return read_space("siglip", tw.device("ipu21"), keywords, calibration)
 
@@ -98,13 +98,13 @@ def fit_exchange(folder, kernels):
     shapes, cycles = list(map(traffic, gridded)), np.array([float(row["cycles"]) for row in gridded])
     parameters = fit(EXCHANGE, shapes, cycles, EXCHANGE.start)
     totals = [
-        Search(space(row, parameters), 1).plans[0].cycles / float(row["cycles"]) - 1
+        PlanSearch(space(row, parameters), 1).plans[0].cycles / float(row["cycles"]) - 1
         for row in rows
         if not row["up_grid"]
     ]
     errors = np.array([*cross_validate(EXCHANGE, shapes, cycles, EXCHANGE.start), *totals])
     print(f"plans with a grid: {np.abs(errors[: len(gridded)]).mean():.1%}; without: {np.round(totals, 3)}")
-    return Family(key, parameters, len(rows), np.abs(errors).mean(), np.median(np.abs(errors))), errors
+    return FittedModel(key, parameters, len(rows), np.abs(errors).mean(), np.median(np.abs(errors))), errors
 
 
 def report(name, errors):

@@ -11,15 +11,17 @@ from hypothesis import strategies as st
 
 import tiletwin as tw
 from tiletwin._devices.base import readers
-from tiletwin._devices.files import RULE_KEYS
-from tiletwin._devices.gpu import GpuDevice
-from tiletwin._devices.tensix import TensixDevice
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.files import RULE_KEYS
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin.programs import Program
 
 seeded = settings(max_examples=400, deadline=None, derandomize=True, database=None)
 only_our_errors = contextlib.suppress(tw.TiletwinError)
 
-KEYS = st.sampled_from(sorted({*readers(GpuDevice), *readers(TensixDevice), *RULE_KEYS, "rule", "k", "name", "_chip"}))
+KEYS = st.sampled_from(
+    sorted({*readers(MatrixDevice), *readers(TensixDevice), *RULE_KEYS, "rule", "k", "name", "_chip"})
+)
 VOCABULARY = """bf16 fp16 fp32 fp64 tf32x3 e4m3/e5m2 mxfp4 nvfp4/bf16 bfp8_b ue8m0 true 0 1 -1 4 16 64 1e9 99999999999
 hifi2 ttnn nearest exact fma late_c pairwise all wgmma mma.sync.k0 tcgen05.kind::mxf4.block0 mma.f32.f16 / +"""
 WORDS = st.sampled_from(VOCABULARY.split())
@@ -82,7 +84,7 @@ def test_mnemonics(text):
             use(tw.device(name, instruction=text))
 
 
-VOLTA = (Path(tw.__file__).parent / "_devices/chips/volta.toml").read_text()
+VOLTA = (Path(tw.__file__).parent / "_families/matrix/chips/volta.toml").read_text()
 FILE_KEYS = KEYS | st.sampled_from(
     ["inputs", "instructions", "mixed", "extends", "settings", "mode", "products", "nan"]
 )

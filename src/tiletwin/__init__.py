@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from tiletwin import ggml as ggml
     from tiletwin import programs, reference, sparse_core, testing, tiles
     from tiletwin import torch as torch
-    from tiletwin._analysis.diagnose import diagnose
-    from tiletwin._analysis.explain import explain
-    from tiletwin._analysis.tune import tune
+    from tiletwin._analysis.diagnose.verdict import diagnose
+    from tiletwin._analysis.explain.attribution import explain
+    from tiletwin._analysis.tune.cheapest import tune
     from tiletwin._devices.base import Device, Evidence
     from tiletwin._devices.lookup import device
     from tiletwin._files.sources import load
@@ -101,9 +101,9 @@ __all__ = [
 
 # Names are imported on first use, so that the command line starts without NumPy and Numba.
 _HOMES = {
-    "_analysis.diagnose": "diagnose",
-    "_analysis.explain": "explain",
-    "_analysis.tune": "tune",
+    "_analysis.diagnose.verdict": "diagnose",
+    "_analysis.explain.attribution": "explain",
+    "_analysis.tune.cheapest": "tune",
     "_devices.base": "Device Evidence",
     "_devices.lookup": "device",
     "_files.sources": "load",

@@ -12,7 +12,7 @@ import numpy as np
 from tiletwin._arrays import Array, as_array, padded, require_size
 from tiletwin._errors import InputError
 from tiletwin._formats.catalogue import FP16, FP32, TF32
-from tiletwin._formats.tensix import FACE, TILE, SharedExponent, find_tile_format, tile_bytes
+from tiletwin._formats.tile_formats import FACE, TILE, SharedExponent, find_tile_format, tile_bytes
 from tiletwin._parallel import ceil_div
 from tiletwin._units.tensix import convert
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiletwin as tw
-from tiletwin._devices.gpu import mode_of
+from tiletwin._families.matrix.device import mode_of
 from tiletwin._formats.catalogue import UE8M0, find_format
-from tiletwin._units.gpu.plain import Product, instruction
+from tiletwin._units.matrix.plain import Product, instruction
 
 from support import FLAVOURS, assert_same_bits, awkward
 

@@ -9,7 +9,7 @@ import numpy as np
 from quicktions import Fraction  # the standard library's class, compiled: these boxes are asked millions of sums
 
 from tiletwin._devices.lookup import ARCHITECTURES, built_in_chip
-from tiletwin._devices.modes import GpuChip
+from tiletwin._families.matrix.modes import MatrixChip
 
 # fraction bits, least normal exponent, largest exponent
 FORMATS = {
@@ -145,7 +145,7 @@ def built_in_modes():
     seen = {}
     for name in ARCHITECTURES:
         chip = built_in_chip(name)
-        for mode in chip.modes if isinstance(chip, GpuChip) else ():
+        for mode in chip.modes if isinstance(chip, MatrixChip) else ():
             pairs = [(x, x) for x in mode.inputs] + [mode.inputs[:2]] * mode.mixed
             for a, b in pairs if mode.scale is None and mode.c_format == mode.accumulate else ():
                 rule = mode.rule if mode.k >= mode.rule.block else replace(mode.rule, block=mode.k)

@@ -282,7 +282,7 @@ def test_without_a_card(cli, monkeypatch):
 
 def test_a_real_card_matches_its_model(cli):
     try:
-        card = driver.Card(0)
+        card = driver.CudaCard(0)
     except tw.DeviceError as error:
         pytest.skip(f"needs an NVIDIA GPU: {error}")
     for one in instructions(card.capability):

@@ -7,7 +7,7 @@ import pytest
 from probing.boxes import Box, built_in_modes, random_box
 
 import tiletwin as tw
-from tiletwin._devices.gpu import mode_of
+from tiletwin._families.matrix.device import mode_of
 from tiletwin._formats.catalogue import find_format
 from tiletwin._probing.dots import Formats
 

@@ -7,7 +7,7 @@ import pytest
 from probing.boxes import Box
 
 import tiletwin as tw
-from tiletwin._devices.gpu import mode_of
+from tiletwin._families.matrix.device import mode_of
 from tiletwin._probing.dots import BlackBox, Formats
 from tiletwin._probing.suite import run_probes
 from tiletwin._probing.targets.lookup import gpu_device

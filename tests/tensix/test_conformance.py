@@ -7,7 +7,7 @@ import pytest
 
 import tiletwin as tw
 from tiletwin._formats.catalogue import BF16, FP16, FP32, TF32
-from tiletwin._formats.tensix import BFP4_B, BFP8_B, find_tile_format
+from tiletwin._formats.tile_formats import BFP4_B, BFP8_B, find_tile_format
 from tiletwin._units.tensix import convert, plain, sfpu
 from tiletwin._units.tensix.eltwise import eltwise
 from tiletwin._units.tensix.matrix_unit import MatrixUnit

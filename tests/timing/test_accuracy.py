@@ -12,7 +12,7 @@ from tiletwin._timing.calibration import shipped
 from tiletwin._timing.cases import read_cases, select
 from tiletwin._timing.fitting import fit
 from tiletwin._timing.planning.request import read_space
-from tiletwin._timing.planning.search import Search, parse_plan, price_plan
+from tiletwin._timing.planning.search import PlanSearch, parse_plan, price_plan
 from tiletwin._timing.table import read_table
 
 from support import shared
@@ -82,7 +82,7 @@ def siglip_cycles(row):
     keywords = {"revision": row["revision"].split()[0], "dtype": row["dtype"]}
     space = read_space("siglip", tw.device("ipu21"), keywords, shipped())
     if not row["up_grid"]:
-        return Search(space, 1).plans[0].cycles
+        return PlanSearch(space, 1).plans[0].cycles
     text = f"{row['up_grid']},batch={row['up_batch'] or 1}+{row['down_grid']},batch={row['down_batch']}"
     return price_plan(space, parse_plan(space, text)).cycles
 

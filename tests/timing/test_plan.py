@@ -8,7 +8,7 @@ import tiletwin as tw
 from tiletwin._timing.calibration import shipped
 from tiletwin._timing.planning.ipu import Grid
 from tiletwin._timing.planning.request import read_space
-from tiletwin._timing.planning.search import Search, price_plan
+from tiletwin._timing.planning.search import PlanSearch, price_plan
 from tiletwin._timing.planning.space import Rejected
 from tiletwin._timing.planning.tensix import Placement
 from tiletwin._timing.tensix_matmul import Blocks
@@ -48,7 +48,7 @@ def test_the_ipu_search_equals_exhaustive_enumeration(workload, dtype, keywords)
         for batch in range(1, parts[2]) or [0]
         for cast in space.links
     ]
-    plans, search = every_plan(space, choices), Search(space, 4)
+    plans, search = every_plan(space, choices), PlanSearch(space, 4)
     assert search.plans[0].cycles == pytest.approx(plans[0][1].cycles)
     distinct = [
         plan.cycles for chain, plan in plans if all(space.canonical(*pair) == pair[1] for pair in enumerate(chain))
@@ -56,7 +56,7 @@ def test_the_ipu_search_equals_exhaustive_enumeration(workload, dtype, keywords)
     assert [plan.cycles for plan in search.plans] == pytest.approx(distinct[:4])
     if "budget" in keywords:
         roomy = space_of(workload, f"ipu21:dtype={dtype}", **keywords | {"budget": None})
-        assert Search(roomy, 4).plans != search.plans
+        assert PlanSearch(roomy, 4).plans != search.plans
     else:
         assert search.counts["branches pruned"]
 
@@ -66,19 +66,19 @@ def test_the_tensix_search_equals_exhaustive_enumeration():
     places = [(in0, "DRAM", out) for in0 in ("L1", "DRAM") for out in ("L1", "DRAM")]
     sizes = itertools.product((1, 2), (1, 2, 3, 4), (1, 2, 4, 8))
     plans = every_plan(space, [Placement(Blocks(*size), memory) for size in sizes for memory in places])
-    search = Search(space, 4)
+    search = PlanSearch(space, 4)
     assert [plan.cycles for plan in search.plans] == pytest.approx([plan.cycles for _, plan in plans[:4]])
     assert search.counts["over budget"]
 
 
 def test_a_tensix_plan_costs_what_estimate_says():
-    best = Search(space_of("gemm", "p150", m=4160, k=4160, n=4160), 1).plans[0]
+    best = PlanSearch(space_of("gemm", "p150", m=4160, k=4160, n=4160), 1).plans[0]
     keywords = dict(item.split("=") for item in best.plan.split(","))
     assert tw.estimate("matmul", m=4160, k=4160, n=4160, device="p150", **keywords).cycles == pytest.approx(best.cycles)
 
 
 def test_siglip_stays_above_the_matrix_units_floor():
-    best = Search(space_of("siglip", "ipu21", batch=2), 1).plans[0]
+    best = PlanSearch(space_of("siglip", "ipu21", batch=2), 1).plans[0]
     assert 2 * 76_735 < best.phases["up: gemm"] + best.phases["down: gemm"] < best.cycles < 2 * 172_158
 
 
@@ -91,7 +91,7 @@ def test_close_plans_are_ties(cli):
 
 
 def test_a_trace_says_what_became_of_a_plan():
-    search = Search(space_of("gemm", "ipu21", m=64, k=2048, n=64, tiles=48, budget=200_000), 3)
+    search = PlanSearch(space_of("gemm", "ipu21", m=64, k=2048, n=64, tiles=48, budget=200_000), 3)
     best = search.plans[0].plan
     fates = {
         best: "best",

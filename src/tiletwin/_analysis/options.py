@@ -1,14 +1,14 @@
 """The settings that `tune` chooses among, and what each costs."""
 
-from tiletwin._analysis.changes import Change, crossed, each, variants
 from tiletwin._analysis.problem import Problem
+from tiletwin._analysis.variants import Change, crossed, each, variants
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import TF32X3, GpuDevice, element_format, fitting_modes
 from tiletwin._devices.settings import split_pair
-from tiletwin._devices.tensix import FIDELITIES, TensixDevice
-from tiletwin._devices.tensix_defaults import ACCUMULATED, FUNCTIONS, POOLS
 from tiletwin._errors import NotModelledError
-from tiletwin._formats.tensix import TILE, find_tile_format, tile_bytes
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, fitting_modes
+from tiletwin._families.tensix.defaults import ACCUMULATED, FUNCTIONS, POOLS
+from tiletwin._families.tensix.device import FIDELITIES, TensixDevice
+from tiletwin._formats.tile_formats import TILE, find_tile_format, tile_bytes
 from tiletwin._timing.estimate import Estimate, estimate
 
 _EITHER = (False, True)
@@ -33,8 +33,8 @@ def _tensix(problem: Problem, device: TensixDevice) -> list[Change]:
     return crossed([{"preset": "ttnn"}], each("dtype", _TENSIX_PAIRS), *axes, schedules)
 
 
-def _gpu(problem: Problem, device: GpuDevice) -> list[Change]:
-    modes = fitting_modes(GpuDevice(device.name, device._chip))
+def _gpu(problem: Problem, device: MatrixDevice) -> list[Change]:
+    modes = fitting_modes(MatrixDevice(device.name, device._chip))
     plain = [
         fmt.name for mode in modes if not mode.scale for fmt in mode.inputs if fmt.name not in ("e3m2", "e2m3", "e2m1")
     ]
@@ -57,7 +57,7 @@ def _gpu(problem: Problem, device: GpuDevice) -> list[Change]:
 
 def candidates(problem: Problem, device: Device) -> list[Device]:
     """The settings that the user has made stay as they are."""
-    assert isinstance(device, TensixDevice | GpuDevice)
+    assert isinstance(device, TensixDevice | MatrixDevice)
     changes = _tensix(problem, device) if isinstance(device, TensixDevice) else _gpu(problem, device)
     fixed = device.settings
     found = list(variants(problem, device, (change | fixed for change in changes)))

@@ -15,11 +15,11 @@ from tiletwin._cluster import Client
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
 from tiletwin._devices.lookup import DeviceLike
-from tiletwin._devices.tensix_defaults import POOLS
 from tiletwin._errors import InputError
+from tiletwin._families.tensix.defaults import POOLS
 from tiletwin._formats.blocks import spread
 from tiletwin._formats.cast import widen
-from tiletwin._formats.tensix import FACE
+from tiletwin._formats.tile_formats import FACE
 from tiletwin._ops.catalogue import Op, find_op
 from tiletwin._ops.matmul.scales import as_operand
 from tiletwin._ops.matmul.shapes import matmul_shapes

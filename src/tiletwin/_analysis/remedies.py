@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from tiletwin._analysis.changes import Change, crossed, each
+from tiletwin._analysis.variants import Change, crossed, each
 from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import WHAT_IFS
-from tiletwin._devices.tensix import TensixDevice
+from tiletwin._families.tensix.device import TensixDevice
 
 _NEW_FORMAT = dict.fromkeys(("accumulate", "instruction", "scale_dtype", "scale_block", "input_rounding"))
 _WIDE_BUFFERS = dict.fromkeys(("map_dtype", "column_dtype", "chain_dtype", "constant_dtype")) | {"buffer_dtype": "fp32"}

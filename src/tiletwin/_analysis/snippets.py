@@ -2,11 +2,11 @@
 
 from tiletwin._analysis.problem import Problem
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import TF32X3, GpuDevice, element_format
 from tiletwin._devices.settings import split_pair
-from tiletwin._devices.tensix import TensixDevice
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._formats.catalogue import find_format
-from tiletwin._formats.tensix import TILE
+from tiletwin._formats.tile_formats import TILE
 from tiletwin._parallel import ceil_div
 
 _TTNN_TYPES = {"bf16": "bfloat16", "fp32": "float32", "tf32": "float32", "bfp8_b": "bfloat8_b", "bfp4_b": "bfloat4_b"}
@@ -88,7 +88,7 @@ def _torch_type(name: str | None) -> str:
     return f"torch.{find_format(name).storage.name}"
 
 
-def _torch_matmul(device: GpuDevice) -> list[str]:
+def _torch_matmul(device: MatrixDevice) -> list[str]:
     dtype, out = split_pair(str(device.dtype))[0], _torch_type(device.out_dtype)
     if device.scale_dtype:
         return [
@@ -117,7 +117,7 @@ def _torch_matmul(device: GpuDevice) -> list[str]:
     return [*(f"torch.backends.cuda.matmul.{flag}" for flag in flags), f"y = {call}"]
 
 
-def _torch(problem: Problem, device: GpuDevice) -> list[str]:
+def _torch(problem: Problem, device: MatrixDevice) -> list[str]:
     formats = _operand_formats(problem, device)
     casts = [f"{name} = {name}.to({_torch_type(element_format(fmt).name)})" for name, fmt in formats.items()]
     if problem.kind == "matmul":
@@ -126,5 +126,5 @@ def _torch(problem: Problem, device: GpuDevice) -> list[str]:
 
 
 def code_for(problem: Problem, device: Device) -> str:
-    assert isinstance(device, TensixDevice | GpuDevice)
+    assert isinstance(device, TensixDevice | MatrixDevice)
     return "\n".join(_ttnn(problem, device) if isinstance(device, TensixDevice) else _torch(problem, device))

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tiletwin._analysis.changes import Change, crossed, each
 from tiletwin._analysis.problem import Problem
+from tiletwin._analysis.variants import Change, crossed, each
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import GpuDevice, fitting_modes
-from tiletwin._devices.tensix import FIDELITIES, TensixDevice
-from tiletwin._devices.tensix_defaults import ACCUMULATED, FUNCTIONS, POOLS
+from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
+from tiletwin._families.tensix.defaults import ACCUMULATED, FUNCTIONS, POOLS
+from tiletwin._families.tensix.device import FIDELITIES, TensixDevice
 from tiletwin._formats.catalogue import BF16, E4M3, E5M2, FP16, FP32
-from tiletwin._formats.tensix import BFP4_B, BFP8_B, TILE, SharedExponent, TileFormat
+from tiletwin._formats.tile_formats import BFP4_B, BFP8_B, TILE, SharedExponent, TileFormat
 from tiletwin._parallel import ceil_div
 from tiletwin._scoring.compare import differing
 from tiletwin._units.tensix.convert import from_host
@@ -82,7 +82,7 @@ def _tensix(problem: Problem, device: TensixDevice) -> Suspects:
     return Suspects(inputs, [*extras, *crossed(*axes)], schedules)
 
 
-def _gpu(problem: Problem, device: GpuDevice) -> Suspects:
+def _gpu(problem: Problem, device: MatrixDevice) -> Suspects:
     inputs = [*each("input_rounding", ("nearest", "truncate", "nearest_away")), {"saturate": not device.saturate}]
     if device.scale_dtype is None:
         formats = each("dtype", ("tf32", "tf32x3", "bf16", "fp16", "fp32"))
@@ -111,5 +111,5 @@ def _gpu(problem: Problem, device: GpuDevice) -> Suspects:
 
 
 def suspects(problem: Problem, device: Device) -> Suspects:
-    assert isinstance(device, TensixDevice | GpuDevice)
+    assert isinstance(device, TensixDevice | MatrixDevice)
     return _tensix(problem, device) if isinstance(device, TensixDevice) else _gpu(problem, device)

@@ -12,7 +12,7 @@ from tiletwin._ops.catalogue import Op, find_op
 from tiletwin.programs import Program
 
 
-class Call(NamedTuple):
+class CommandCall(NamedTuple):
     op: Op
     arguments: dict[str, Any]
     device: Device
@@ -42,7 +42,7 @@ def read_call(
     words: str | None,
     more: dict[str, str] | None = None,
     **options: str | float | None,
-) -> Call:
+) -> CommandCall:
     """Options that are text name arrays, as does `more`. The cheap checks come before any file is read."""
     op, chosen = find_op(name), lookup.device(device)
     given: dict[str, object] = {key: value for key, value in options.items() if value is not None}
@@ -54,7 +54,7 @@ def read_call(
     arguments |= more or {}
     sources = {key: value for key, value in arguments.items() if isinstance(value, str)}
     arguments |= zip(sources, load_all(*sources.values()), strict=True)
-    return Call(op, arguments, chosen, sources)
+    return CommandCall(op, arguments, chosen, sources)
 
 
 def device_data(device: Device) -> dict[str, object]:

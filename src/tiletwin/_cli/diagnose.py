@@ -26,9 +26,9 @@ def diagnose(
     as_json: options.Json = False,
 ) -> None:
     """Tell rounding from a bug: exact, other_settings, rounding or fault. A fault gives exit status 1."""
-    from tiletwin._analysis.changes import difference, worded
-    from tiletwin._analysis.diagnose import diagnose as diagnose_op
-    from tiletwin._analysis.explain import explain
+    from tiletwin._analysis.diagnose.verdict import diagnose as diagnose_op
+    from tiletwin._analysis.explain.attribution import explain
+    from tiletwin._analysis.variants import difference, worded
     from tiletwin._cli.calls import device_data, device_rows, read_call
     from tiletwin._cluster import connected
     from tiletwin._files.atomic import require_writable

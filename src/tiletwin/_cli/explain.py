@@ -12,7 +12,7 @@ from tiletwin._cli.output import print_fields, print_json, print_table, print_te
 from tiletwin._errors import InputError
 
 if TYPE_CHECKING:
-    from tiletwin._analysis.explain import Explanation
+    from tiletwin._analysis.explain.attribution import Explanation
     from tiletwin._report.page import Page
 
 
@@ -32,7 +32,7 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Say which rounding stage an op's error comes from, and which setting removes it."""
-    from tiletwin._analysis.explain import explain as explain_op
+    from tiletwin._analysis.explain.attribution import explain as explain_op
     from tiletwin._cli.calls import device_data, read_call
     from tiletwin._files.atomic import require_writable
     from tiletwin._report.page import Page

@@ -14,7 +14,7 @@ from tiletwin._errors import InputError
 
 if TYPE_CHECKING:
     from tiletwin._models.comparison import Comparison
-    from tiletwin._models.report import MatmulTime, Report
+    from tiletwin._models.report import MatmulTime, RunReport
     from tiletwin.ggml._model import Difference
 
 _SELECTOR = "A selector is an op, a weight type or a layer, such as MUL_MAT, Q4_0, blk.3 or MUL_MAT@blk.3."
@@ -90,7 +90,7 @@ def _time(time: MatmulTime) -> str:
     return f"{duration(time.seconds)} predicted on the card, for {time.calls} calls{outside}"
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: RunReport) -> None:
     on_device, on_cpu = report.ops["device"], report.ops["cpu"]
 
     def remark(op: str) -> str:

@@ -13,7 +13,7 @@ from tiletwin._cli.estimate import Calibration, Keywords, duration, print_shares
 from tiletwin._cli.output import print_fields, print_json, print_table, print_text
 
 if TYPE_CHECKING:
-    from tiletwin._timing.planning.search import Change, Plan, Search
+    from tiletwin._timing.planning.search import Plan, PlanSearch, Replanning
 
 
 def _print_phases(plans: dict[str, Plan], slower: Sequence[str] = ()) -> None:
@@ -25,7 +25,7 @@ def _print_phases(plans: dict[str, Plan], slower: Sequence[str] = ()) -> None:
     print_table(("phase", *plans, ""), rows)
 
 
-def _print_search(search: Search[Any]) -> None:
+def _print_search(search: PlanSearch[Any]) -> None:
     best, space = search.plans[0], search.space
     rows = []
     for number, found in enumerate(search.plans, 1):
@@ -46,7 +46,7 @@ def _print_search(search: Search[Any]) -> None:
     )
 
 
-def _print_change(change: Change) -> None:
+def _print_change(change: Replanning) -> None:
     old, new = change.old_choice, change.new_choice
     print_text()
     if old.plan == new.plan:
@@ -80,10 +80,10 @@ def plan(
     from tiletwin._devices import lookup
     from tiletwin._timing.calibration import load
     from tiletwin._timing.planning.request import read_space
-    from tiletwin._timing.planning.search import Search, change
+    from tiletwin._timing.planning.search import PlanSearch, change
 
-    def searched(source: Path | None) -> Search[Any]:
-        return Search(read_space(workload, chosen, read_keywords(keywords), load(source)), top)
+    def searched(source: Path | None) -> PlanSearch[Any]:
+        return PlanSearch(read_space(workload, chosen, read_keywords(keywords), load(source)), top)
 
     chosen = lookup.device(device)
     search = searched(calibration)

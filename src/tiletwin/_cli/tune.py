@@ -11,7 +11,7 @@ from tiletwin._cli import options
 from tiletwin._cli.output import FAILED, print_fields, print_json, print_table, print_text, showing_progress
 
 if TYPE_CHECKING:
-    from tiletwin._analysis.tune import Option, Tuning
+    from tiletwin._analysis.tune.cheapest import Option, Tuning
 
 
 def tune(
@@ -33,7 +33,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Find the cheapest setting that passes a gate, and write it as ttnn or PyTorch code."""
-    from tiletwin._analysis.tune import tune as tune_op
+    from tiletwin._analysis.tune.cheapest import tune as tune_op
     from tiletwin._cli.calls import device_data, device_rows, read_call
     from tiletwin._cluster import connected
     from tiletwin._plots import require_plottable

@@ -45,19 +45,19 @@ STAGES = {
 }
 
 
-class Change(NamedTuple):
+class Counterfactual(NamedTuple):
     meaning: str
     on_card: bool
 
 
 WHAT_IFS = {
-    "round_before_pack": Change("Round Dst to nearest Tf32 before packing to a Float32 buffer", True),
-    "gamma_times_column": Change("Multiply gamma by the column first", True),
-    "fold_gamma": Change("Fold gamma away, into the next layer's weights", True),
-    "fp32_unpack": Change("An unpacker that keeps all of Float32", False),
-    "wrong_rsqrt": Change("An rsqrt that is wrong by 1e-3 on purpose", False),
-    "srca_10_bits": Change("A multiplier that sees ten fraction bits of SrcA instead of nine", False),
-    "srcb_9_bits": Change("A multiplier that sees nine fraction bits of SrcB instead of ten", False),
+    "round_before_pack": Counterfactual("Round Dst to nearest Tf32 before packing to a Float32 buffer", True),
+    "gamma_times_column": Counterfactual("Multiply gamma by the column first", True),
+    "fold_gamma": Counterfactual("Fold gamma away, into the next layer's weights", True),
+    "fp32_unpack": Counterfactual("An unpacker that keeps all of Float32", False),
+    "wrong_rsqrt": Counterfactual("An rsqrt that is wrong by 1e-3 on purpose", False),
+    "srca_10_bits": Counterfactual("A multiplier that sees ten fraction bits of SrcA instead of nine", False),
+    "srcb_9_bits": Counterfactual("A multiplier that sees nine fraction bits of SrcB instead of ten", False),
 }
 _GROUPS = {name.rsplit(".", cut)[0] for name in STAGES for cut in range(3)}
 

@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any
 
 from tiletwin._devices.base import Device, meanings
-from tiletwin._devices.gpu import GpuDevice, fitting_modes
-from tiletwin._devices.modes import Mode
 from tiletwin._devices.settings import spell
-from tiletwin._devices.tensix import FIDELITIES, TensixDevice
-from tiletwin._formats.tensix import TILE_FORMATS
-from tiletwin._units.gpu.rules import RULES
+from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
+from tiletwin._families.matrix.modes import Mode
+from tiletwin._families.tensix.device import FIDELITIES, TensixDevice
+from tiletwin._formats.tile_formats import TILE_FORMATS
+from tiletwin._units.matrix.rules import RULES
 
 
 def _arithmetic(mode: Mode) -> str:
@@ -26,7 +26,7 @@ def _arithmetic(mode: Mode) -> str:
     return spell({"rule": name} | parameters)
 
 
-def _gpu_modes(device: GpuDevice) -> list[dict[str, Any]]:
+def _gpu_modes(device: MatrixDevice) -> list[dict[str, Any]]:
     return [
         {
             "inputs": [fmt.name for fmt in mode.inputs],
@@ -59,6 +59,6 @@ def describe(device: Device) -> dict[str, Any]:
         "architecture": device.architecture,
         "vendor": device._chip.vendor,
         "products": list(device._chip.products),
-        "modes": _gpu_modes(device) if isinstance(device, GpuDevice) else _other_modes(device),
+        "modes": _gpu_modes(device) if isinstance(device, MatrixDevice) else _other_modes(device),
         "settings": meanings(type(device)),
     }

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tiletwin._devices.base import Chip, Device
-from tiletwin._devices.files import RULE_KEYS, read_device_file, read_modes
-from tiletwin._devices.gpu import GpuDevice
-from tiletwin._devices.ipu import IPU21, IpuDevice
-from tiletwin._devices.modes import GpuChip
 from tiletwin._devices.settings import parse_list, spell, split_pair, word
-from tiletwin._devices.tensix import BLACKHOLE, WORMHOLE, TensixChip, TensixDevice
 from tiletwin._errors import DeviceError, unknown
+from tiletwin._families.ipu.device import IPU21, IpuDevice
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.files import RULE_KEYS, read_device_file, read_modes
+from tiletwin._families.matrix.modes import MatrixChip
+from tiletwin._families.tensix.device import BLACKHOLE, WORMHOLE, TensixChip, TensixDevice
 
 DeviceLike: TypeAlias = Device | str | os.PathLike[str]
 
@@ -31,7 +31,9 @@ _NAME_AND_SETTINGS = re.compile(r"(?P<name>.*?)(?::(?P<settings>\s*(?:[\w-]+\s*=
 def built_in_chip(architecture: str) -> Chip:
     if architecture in _OTHER_CHIPS:
         return _OTHER_CHIPS[architecture]
-    return read_device_file(Path(__file__).with_name("chips") / f"{architecture}.toml", _parent_chip)[0]
+    return read_device_file(
+        Path(__file__).parents[1] / "_families/matrix/chips" / f"{architecture}.toml", _parent_chip
+    )[0]
 
 
 def _squeezed(name: object) -> str:
@@ -58,8 +60,8 @@ def _parent_chip(name: object) -> Chip:
 
 
 def _bare(name: str, chip: Chip) -> Device:
-    if isinstance(chip, GpuChip):
-        return GpuDevice(name, chip)
+    if isinstance(chip, MatrixChip):
+        return MatrixDevice(name, chip)
     return TensixDevice(name, chip) if isinstance(chip, TensixChip) else IpuDevice(name, chip)
 
 
@@ -77,8 +79,8 @@ def _custom(settings: dict[str, object]) -> Device:
         key: settings[key] for key in ("accumulate", "c_dtype", "scale_dtype", "scale_block") if settings.get(key)
     }
     modes = tuple(read_modes(unit | shared | {"inputs": inputs, "mixed": True}, "the device's own settings"))
-    chip = GpuChip(CUSTOM, "", (), modes, nan="quiet")
-    return GpuDevice(CUSTOM, chip, _definition=word(spell(unit))).replace(**settings)
+    chip = MatrixChip(CUSTOM, "", (), modes, nan="quiet")
+    return MatrixDevice(CUSTOM, chip, _definition=word(spell(unit))).replace(**settings)
 
 
 def _is_file(name: str) -> bool:

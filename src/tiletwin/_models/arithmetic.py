@@ -11,7 +11,7 @@ from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
-from tiletwin._devices.tensix import TensixDevice
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import BF16
 from tiletwin._models.ledger import Ledger

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._models.report import Report
+from tiletwin._models.report import RunReport
 from tiletwin._parallel import spans
 from tiletwin._records import Record
 
@@ -43,7 +43,7 @@ class Comparison(Record):
     layers: list[LayerError]
     predictions: Predictions | None
     """For a language model."""
-    report: Report
+    report: RunReport
     """Of one pass over the input, with the predicted time of its matmuls."""
 
 

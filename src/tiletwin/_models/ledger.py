@@ -13,13 +13,13 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import GpuDevice
-from tiletwin._devices.tensix import TensixDevice
 from tiletwin._errors import InputError, NotModelledError
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._files.atomic import replacing
 from tiletwin._formats.cast import widen
 from tiletwin._models.overrides import OverridesLike, Site, read_overrides
-from tiletwin._models.report import Copies, MatmulKind, Report, Saved, predict_time
+from tiletwin._models.report import Copies, MatmulKind, RunReport, Saved, predict_time
 from tiletwin._ops.catalogue import OPS
 from tiletwin._parallel import thread_count
 
@@ -36,7 +36,7 @@ class Ledger:
         threads: int | None = None,
     ) -> None:
         self.device = lookup.device(device)
-        if not isinstance(self.device, GpuDevice | TensixDevice):
+        if not isinstance(self.device, MatrixDevice | TensixDevice):
             raise NotModelledError(f"Only the timing of {self.device.name} is modelled, not its arithmetic.")
         self.is_tensix = isinstance(self.device, TensixDevice)
         self.threads = thread_count(threads)
@@ -100,9 +100,9 @@ class Ledger:
     def ops(self) -> dict[str, dict[str, int]]:
         return {"device": dict(self.on_device.most_common()), "cpu": dict(self.on_cpu.most_common())}
 
-    def report(self) -> Report:
+    def report(self) -> RunReport:
         selectors = [override.selector for override in self._overrides] + self._to_save
-        return Report(
+        return RunReport(
             device=self.device,
             ops=self.ops,
             rejected={op: sorted(reasons) for op, reasons in self.rejected.items()},

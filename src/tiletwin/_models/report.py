@@ -45,7 +45,7 @@ class Saved(Record):
 
 
 @dataclass(frozen=True)
-class Report(Record):
+class RunReport(Record):
     device: Device
     ops: dict[str, dict[str, int]]
     """Counts by op name under `device` and `cpu`. Views are left out."""

@@ -1,10 +1,10 @@
 """A fitted unit's arithmetic under the same keys for every rule."""
 
 from tiletwin._devices.settings import Setting
-from tiletwin._devices.writing import rule_keys
+from tiletwin._families.matrix.writing import rule_keys
 from tiletwin._probing.hypothesis import Hypothesis
-from tiletwin._units.gpu.rules import Aligned, FmaChain, LateC, Pairwise
-from tiletwin._units.gpu.unit import LONGEST_INSTRUCTION
+from tiletwin._units.matrix.rules import Aligned, FmaChain, LateC, Pairwise
+from tiletwin._units.matrix.unit import LONGEST_INSTRUCTION
 
 
 def _when_c_is_added(hypothesis: Hypothesis) -> str:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiletwin._devices.base import Device, Evidence
-from tiletwin._devices.gpu import GpuDevice
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._devices.settings import Setting
-from tiletwin._devices.writing import device_file_text
 from tiletwin._errors import InputError, TiletwinError
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.writing import device_file_text
 from tiletwin._files.atomic import replacing
 from tiletwin._formats.catalogue import FP16
 from tiletwin._probing import questions
@@ -21,12 +21,12 @@ from tiletwin._probing.dots import BlackBox, Dot, Example, Formats, Multiply, sa
 from tiletwin._probing.features import features_of
 from tiletwin._probing.grouping import group_length
 from tiletwin._probing.hypothesis import Hypothesis
-from tiletwin._probing.search import Search
+from tiletwin._probing.search import RuleSearch
 from tiletwin._probing.suite import Finding, run_probes
 from tiletwin._probing.targets.base import Target, emulation
 from tiletwin._probing.targets.lookup import open_target
 from tiletwin._records import Record
-from tiletwin._units.gpu.rules import Aligned, Exact, Pairwise, RangeEnds
+from tiletwin._units.matrix.rules import Aligned, Exact, Pairwise, RangeEnds
 
 Answers = dict[Dot, float]
 
@@ -66,7 +66,7 @@ class Probed(Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the device as a device file."""
-        if not isinstance(self.device, GpuDevice):
+        if not isinstance(self.device, MatrixDevice):
             raise InputError(f"No device fits {self.target}, so there is none to save.")
         with replacing(Path(path)) as stream:
             stream.write(device_file_text(self.device, self._evidence).encode())
@@ -135,7 +135,7 @@ def _caveats(hypothesis: Hypothesis, formats: Formats, answers: Answers, extreme
     return [Caveat(about, example) for about, example in found.items()]
 
 
-def _unseen(search: Search, hypothesis: Hypothesis) -> tuple[str, ...]:
+def _unseen(search: RuleSearch, hypothesis: Hypothesis) -> tuple[str, ...]:
     """Features that the formats cannot show, such as the rounding of sums that always fit the result."""
     rule = hypothesis.unit.rule
     if not isinstance(rule, Aligned | Exact | Pairwise):
@@ -148,7 +148,7 @@ def _unseen(search: Search, hypothesis: Hypothesis) -> tuple[str, ...]:
     return tuple(name for name, other in others.items() if search.cannot_tell(hypothesis, name, other))
 
 
-def _closest(search: Search) -> _Fit:
+def _closest(search: RuleSearch) -> _Fit:
     sample = dict([(dot, result) for dot, result in search.answers.items() if len(dot.a) < 100][::-25])
     best = min(dict.fromkeys(search.runners_up), key=lambda hypothesis: len(_wrong(hypothesis, sample)))
     by_length = sorted(search.answers.items(), key=lambda answer: len(answer[0].a))
@@ -158,7 +158,7 @@ def _closest(search: Search) -> _Fit:
 
 def _fit(box: BlackBox) -> _Fit:
     formats = box.formats
-    search = Search(formats, group_length(box))
+    search = RuleSearch(formats, group_length(box))
     search.learn(_answers(box, questions.for_fitting(formats)))
     extremes, refused = _extremes(box)
     for number in range(questions.CHECKS):

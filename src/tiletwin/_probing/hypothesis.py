@@ -6,13 +6,13 @@ from typing import Any
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._devices.writing import rule_keys
+from tiletwin._families.matrix.writing import rule_keys
 from tiletwin._formats.catalogue import FP32, Format
 from tiletwin._parallel import ceil_div
 from tiletwin._probing.dots import Dot, Formats
-from tiletwin._units.gpu.plain import Product, fused_multiply_add, instruction
-from tiletwin._units.gpu.rules import Aligned, Exact, Pairwise, RangeEnds, Rule
-from tiletwin._units.gpu.unit import Unit
+from tiletwin._units.matrix.plain import Product, fused_multiply_add, instruction
+from tiletwin._units.matrix.rules import Aligned, Exact, Pairwise, RangeEnds, Rule
+from tiletwin._units.matrix.unit import Unit
 
 ALL_OF_K = 2**30
 """A span longer than any real product."""

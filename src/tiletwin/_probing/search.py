@@ -15,7 +15,7 @@ from tiletwin._errors import DeviceError
 from tiletwin._formats.catalogue import FP32
 from tiletwin._probing.dots import Dot, Formats, same_value
 from tiletwin._probing.hypothesis import Hypothesis
-from tiletwin._probing.space import BETWEEN_BLOCKS, Family, Option, bystanders, families
+from tiletwin._probing.space import BETWEEN_BLOCKS, Option, RuleSpace, bystanders, families
 
 # Work is counted in products of the plain model, not in seconds, so that the outcome is the same everywhere.
 _WORK_PER_FAMILY = 150_000
@@ -34,7 +34,7 @@ class _OutOfWorkError(Exception):
     pass
 
 
-class Search:
+class RuleSearch:
     def __init__(self, formats: Formats, group: int | None) -> None:
         self.formats, self.group = formats, group
         self.answers: dict[Dot, float] = {}
@@ -68,7 +68,7 @@ class Search:
         telling = (answer for answer in (*self._refuters, *self._all) if choice not in answer.bystanders)
         return all(same_value(variant.predict(answer.dot), answer.result) for answer in telling)
 
-    def _families(self) -> Iterator[Family]:
+    def _families(self) -> Iterator[RuleSpace]:
         fmt = self.formats.accumulate
         own = families(self.formats, fmt, self.group, self.answers)
         # Libraries sum in fp32, and only then round to a narrow result. Most do so in a plain chain.
@@ -85,7 +85,7 @@ class Search:
 class _Descent:
     """The search of one family. Level n makes its n-th choice."""
 
-    def __init__(self, search: Search, family: Family) -> None:
+    def __init__(self, search: RuleSearch, family: RuleSpace) -> None:
         self.search, self.family = search, family
         self.names = list(family.choices)
         # What stands in, at each level, for the choices that are not made yet.

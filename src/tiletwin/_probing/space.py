@@ -9,8 +9,17 @@ from typing import Any
 from tiletwin._formats.catalogue import FP16, FP32, FP64, ROUNDINGS, Format
 from tiletwin._probing.dots import Dot, Formats, exponent_of, is_subnormal
 from tiletwin._probing.hypothesis import ALL_OF_K
-from tiletwin._units.gpu.rules import LONGEST_BLOCK, MOST_ALIGN_BITS, ORDERS, Aligned, Exact, FmaChain, LateC, Pairwise
-from tiletwin._units.gpu.unit import LONGEST_INSTRUCTION
+from tiletwin._units.matrix.rules import (
+    LONGEST_BLOCK,
+    MOST_ALIGN_BITS,
+    ORDERS,
+    Aligned,
+    Exact,
+    FmaChain,
+    LateC,
+    Pairwise,
+)
+from tiletwin._units.matrix.unit import LONGEST_INSTRUCTION
 
 Option = dict[str, Any]
 """Some arguments of `Hypothesis.build`."""
@@ -23,7 +32,7 @@ BETWEEN_BLOCKS = frozenset(("c_last", "drop_c_bits"))
 
 
 @dataclass(frozen=True)
-class Family:
+class RuleSpace:
     fixed: Option
     choices: dict[str, list[Option]]
     together: int = 0
@@ -100,7 +109,7 @@ def _kept_bits(answers: dict[Dot, float], fmt: Format) -> list[int | None]:
     return [None, *(bits for bits in seen if 0 < bits < fmt.fraction_bits)]
 
 
-def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot, float]) -> Iterator[Family]:
+def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot, float]) -> Iterator[RuleSpace]:
     """Every family that accumulates in `fmt`, the simplest first, so that the simplest fit is the one found."""
     layouts = [layout for length in ([group] if group else [1, 2, LONGEST_BLOCK]) for layout in _layouts(length)]
     in_order = [layout for layout in layouts if "interleave" not in layout]
@@ -110,21 +119,21 @@ def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot
 
     if fmt in (FP32, FP64):
         spans = [{"span": layout["span"]} for layout in in_order if layout["block"] == 1]
-        yield Family(common | {"kind": FmaChain, "span": 1}, {})
+        yield RuleSpace(common | {"kind": FmaChain, "span": 1}, {})
         if fmt == FP32:
-            yield Family(common | {"kind": FmaChain, "c_last": True}, {"layout": spans})
+            yield RuleSpace(common | {"kind": FmaChain, "c_last": True}, {"layout": spans})
     if fmt == FP64:
         return
 
     for (together, _), some in _alike(in_order).items():
         choices = _each("rounding", ROUNDINGS) | {"c_last": c_last} | flushes | {"layout": some}
-        yield Family(common | {"kind": Exact}, choices, together)
+        yield RuleSpace(common | {"kind": Exact}, choices, together)
 
     whole_blocks = [layout for layout in in_order if layout["block"] == layout["span"]]
     pairwise = common | {"kind": Pairwise, "flush_subnormals": False}
     trees = _each("rounding", ROUNDINGS) | _either("exact_products") | _each("order", ORDERS) | flushes
     trees |= _each("add_c", ["last", "first"]) | _each("pads", [True, False])
-    yield Family(pairwise, trees | {"layout": whole_blocks})
+    yield RuleSpace(pairwise, trees | {"layout": whole_blocks})
 
     if fmt == FP32:
         for layout in whole_blocks:
@@ -132,7 +141,7 @@ def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot
                 widths = _each("align_bits", [24, *range(10, 32)]) | _each("sum_bits", [31, *range(23, 44)])
                 drops = _each("drop_c_bits", [None, *range(_LEAST_DROP, 48)])
                 fixed = common | layout | {"kind": LateC, "lanes": lanes}
-                yield Family(fixed, widths | drops, min(layout["block"], _SHORT))
+                yield RuleSpace(fixed, widths | drops, min(layout["block"], _SHORT))
 
     wider = [x for x in (FP16, FP32) if x.holds(formats.a) and x.holds(formats.b)]
     aligned = (
@@ -146,11 +155,11 @@ def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot
         | _each("floor", [None, *range(HIGHEST_FLOOR, fmt.emin - fmt.fraction_bits - 4, -1)])
     )
     every_aligned = [
-        Family(common | {"kind": Aligned, "align_rounding": rounding}, aligned | {"layout": some}, together)
+        RuleSpace(common | {"kind": Aligned, "align_rounding": rounding}, aligned | {"layout": some}, together)
         for rounding in dict.fromkeys(["truncate", "down", *ROUNDINGS])
         for (together, _), some in _alike(layouts).items()
     ]
     # Products that form a group yet are aligned one by one are improbable, and slow to rule out.
     yield from (family for family in every_aligned if family.together > 1 or not group)
-    yield Family(pairwise | {"c_last": True}, trees | {"layout": in_order})
+    yield RuleSpace(pairwise | {"c_last": True}, trees | {"layout": in_order})
     yield from (family for family in every_aligned if family.together == 1 and group)

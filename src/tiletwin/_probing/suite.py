@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tiletwin._formats.catalogue import FP16, FP64, Format
 from tiletwin._probing.dots import BlackBox, Dot, Example, Formats, holds, is_subnormal, spread_out
 from tiletwin._records import Record
-from tiletwin._units.gpu.rules import Aligned, LateC
-from tiletwin._units.gpu.unit import Unit
+from tiletwin._units.matrix.rules import Aligned, LateC
+from tiletwin._units.matrix.unit import Unit
 
 GROUPS = {"A": "Subnormal numbers", "B": "Accuracy of the dot product", "C": "Rounding", "D": "The accumulator"}
 

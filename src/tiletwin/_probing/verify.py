@@ -7,8 +7,8 @@ import numpy as np
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import GpuDevice
 from tiletwin._errors import InputError
+from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._probing.dots import Dot, Example, Formats, checked_call
 from tiletwin._probing.samples import carrying, lowest, numbers, operands, safe_top, with_specials
 from tiletwin._probing.targets.base import Call, Target, emulation
@@ -61,7 +61,7 @@ def edge_cases(formats: Formats, seed: int, with_c: bool) -> Iterator[Call]:
 
 def target_and_model(
     name: str, device: str | None, dtype: str | None, accumulate: str | None, instruction: str | None
-) -> tuple[Target, GpuDevice]:
+) -> tuple[Target, MatrixDevice]:
     """Each of the two takes from the other the formats that it leaves open."""
     given = {} if device is None else lookup.device(device).settings
     if name.strip().lower().partition(":")[0] == "cuda":

@@ -7,7 +7,7 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._formats.catalogue import Format
-from tiletwin._formats.tensix import TILE
+from tiletwin._formats.tile_formats import TILE
 from tiletwin._scoring.compare import differing, ulp_errors
 
 MOST_CELLS = 256

@@ -2,22 +2,22 @@
 
 A kernel is a frozen record whose `emit` method runs once, at compile time. Arithmetic on the `Value`s that it
 is given writes LLVM vector instructions, which lower to AVX2, AVX-512, NEON or plain SSE2 alike. Python loops
-and conditions inside `emit` therefore unroll and specialise; `Program` has the ones that run later.
+and conditions inside `emit` therefore unroll and specialise; `Emitter` has the ones that run later.
 """
 
+from tiletwin._simd.emitter import Buffer, Emitter, Pointer, Variable
 from tiletwin._simd.guard import Guard
-from tiletwin._simd.kernel import Kernel, LaneKernel, cached_on_disk
-from tiletwin._simd.program import Buffer, Pointer, Program, Variable
+from tiletwin._simd.kernel import CompiledKernel, LaneKernel, cached_on_disk
 from tiletwin._simd.values import Index, Value, fma, maximum, minimum, multiply_add, where
 
 __all__ = [
     "Buffer",
+    "CompiledKernel",
+    "Emitter",
     "Guard",
     "Index",
-    "Kernel",
     "LaneKernel",
     "Pointer",
-    "Program",
     "Value",
     "Variable",
     "cached_on_disk",

@@ -6,14 +6,14 @@ from operator import or_
 
 import numpy as np
 
-from tiletwin._simd.program import Program, Variable
+from tiletwin._simd.emitter import Emitter, Variable
 from tiletwin._simd.values import Value, maximum, minimum
 
 
 class Guard:
     """Gathers the assumptions of a quick form while its loop runs, to be checked once at the end."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Emitter) -> None:
         self._before_loop = program.bookmark()
         self._failures: list[Callable[[], Value]] = [lambda: program.constant(False, np.bool_)]
 

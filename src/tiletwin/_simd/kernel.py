@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import operator
+import re
 import sys
 import threading
 from collections.abc import Callable, Hashable
@@ -21,14 +22,15 @@ from numpy.typing import DTypeLike
 
 from tiletwin._arrays import Array
 from tiletwin._errors import TiletwinError
-from tiletwin._simd.program import Buffer, Pointer, Program
+from tiletwin._simd.emitter import Buffer, Emitter, Pointer
 from tiletwin._simd.values import Value
 
 _Layout = tuple[tuple[np.dtype[Any], int], ...]  # each argument's dtype and number of axes
 _Compiled = Callable[[tuple[Array, ...]], None]
 _Function = TypeVar("_Function")
 LANES = 16
-_EMITTING_PACKAGES = ("_simd", "_formats", "_units")
+_SHARED_SOURCES = ("_simd/*.py", "_formats/*.py", "_units/*.py")
+_UNIT = re.compile(r"tiletwin\._units\.(\w+)")
 _LAYOUT_OF = operator.attrgetter("dtype", "ndim")
 _LEAST_NORMAL = sys.float_info.min
 _FLUSHING = (
@@ -36,16 +38,16 @@ _FLUSHING = (
     "The usual causes are torch.set_flush_denormal(True) and a library built with -ffast-math."
 )
 
-_compiled: dict[Kernel, dict[_Layout, _Compiled]] = {}
-_by_key: dict[str, Kernel] = {}
+_compiled: dict[CompiledKernel, dict[_Layout, _Compiled]] = {}
+_by_key: dict[str, CompiledKernel] = {}
 _compiling = threading.Lock()
 
 
-class Kernel:
+class CompiledKernel:
     """Base of frozen dataclasses that describe compiled code. Their `repr` names it in the disk cache."""
 
     emit: Callable[..., None]
-    """Write the kernel, given a `Program` and one `Buffer` for each array that it is called with."""
+    """Write the kernel, given an `Emitter` and one `Buffer` for each array that it is called with."""
 
     @classmethod
     @functools.cache
@@ -67,12 +69,12 @@ class Kernel:
         function(arrays)
 
 
-class LaneKernel(Kernel):
+class LaneKernel(CompiledKernel):
     """A kernel that computes each element of its result from the same element of its operands."""
 
     compute: Callable[..., Value]
 
-    def emit(self, program: Program, target: Buffer, *sources: Buffer) -> None:
+    def emit(self, program: Emitter, target: Buffer, *sources: Buffer) -> None:
         length = target.shape[0]
         tail = length % LANES
         whole = length - tail
@@ -103,11 +105,21 @@ class LaneKernel(Kernel):
 
 
 @functools.cache
-def _source_digest() -> str:
-    """Numba only watches this file for changes, but kernels are written by several packages."""
+def _source_digest(module: str) -> str:
+    """Numba only watches this file for changes, but a kernel is written by its own unit and those that it imports."""
     root = Path(__file__).parents[1]
-    paths = sorted(path for package in _EMITTING_PACKAGES for path in (root / package).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    paths = [path for pattern in _SHARED_SOURCES for path in root.glob(pattern)]
+    units = set(_UNIT.findall(module))
+    if not units and not module.startswith("tiletwin._formats"):
+        units = {path.name for path in (root / "_units").iterdir()}
+    waiting = list(units)
+    while waiting:
+        for path in (root / "_units" / waiting.pop()).rglob("*.py"):
+            paths.append(path)
+            imported = set(_UNIT.findall(path.read_text("utf-8"))) - units
+            units |= imported
+            waiting += imported
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
 
 
 def cached_on_disk(dispatcher: _Function) -> _Function:
@@ -117,9 +129,9 @@ def cached_on_disk(dispatcher: _Function) -> _Function:
     return dispatcher
 
 
-def _compile(kernel: Kernel, layout: _Layout) -> Any:
+def _compile(kernel: CompiledKernel, layout: _Layout) -> Any:
     name = f"{type(kernel).__name__}_{hashlib.sha256(repr((kernel, layout)).encode()).hexdigest()[:20]}"
-    key = f"{name}_{_source_digest()}"
+    key = f"{name}_{_source_digest(type(kernel).__module__)}"
     _by_key[key] = kernel
 
     def run(arrays: tuple[Array, ...]) -> None:
@@ -147,7 +159,7 @@ def _kernel_body(typing_context: Any, key: Any, arrays: Any) -> Any:
             array = context.make_array(array_type)(context, builder, node)
             start = Pointer(builder, array.data, np.dtype(array_type.dtype.name))
             buffers.append(Buffer(start, indices(array.shape), indices(array.strides)))
-        _by_key[key.literal_value].emit(Program(builder), *buffers)
+        _by_key[key.literal_value].emit(Emitter(builder), *buffers)
         return context.get_dummy_value()
 
     return types.void(key, arrays), generate

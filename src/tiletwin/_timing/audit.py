@@ -10,7 +10,7 @@ from tiletwin._arrays import Array
 from tiletwin._errors import TiletwinError
 from tiletwin._plots import plotting
 from tiletwin._records import Record
-from tiletwin._timing.calibration import Calibration, Family, Key
+from tiletwin._timing.calibration import Calibration, FittedModel, Key
 from tiletwin._timing.cases import Case, Unpriced
 from tiletwin._timing.fitting import fit_family
 
@@ -57,7 +57,7 @@ class Refit(Record):
     """Under cross-validation."""
 
 
-def _is_stale(family: Family, errors: Array) -> bool:
+def _is_stale(family: FittedModel, errors: Array) -> bool:
     usual = _ERROR_IF_UNTIMED if family.median_error is None else family.median_error
     limit = min(max(_STALE_FACTOR * usual, _STALE_FLOOR), _STALE_CEILING)
     # The mean is asked too, since a rewrite may change only one of a kernel's loops.
@@ -65,11 +65,11 @@ def _is_stale(family: Family, errors: Array) -> bool:
     return bool(len(errors) and (np.median(np.abs(errors)) > limit or np.abs(errors).mean() > mean_limit))
 
 
-def _predicted(family: Family, cases: Sequence[Case]) -> Array:
+def _predicted(family: FittedModel, cases: Sequence[Case]) -> Array:
     return cases[0].job.model.totals([case.job.shape for case in cases])(family.parameters)
 
 
-def _audit_family(name: Key, family: Family, cases: Sequence[Case]) -> FamilyAudit:
+def _audit_family(name: Key, family: FittedModel, cases: Sequence[Case]) -> FamilyAudit:
     measured, predicted = np.array([case.cycles for case in cases]), _predicted(family, cases)
     errors = predicted / measured - 1
     unexplained = np.array([case.job.unexplained for case in cases])
@@ -89,7 +89,7 @@ def _audit_family(name: Key, family: Family, cases: Sequence[Case]) -> FamilyAud
     )
 
 
-Groups = dict[Key, tuple[Family, list[Case]]]
+Groups = dict[Key, tuple[FittedModel, list[Case]]]
 
 
 def group(cases: Sequence[Case], calibration: Calibration) -> tuple[Groups, list[Unpriced]]:
@@ -112,7 +112,7 @@ def audit(groups: Groups) -> list[FamilyAudit]:
     return [_audit_family(key, family, cases) for key, (family, cases) in groups.items()]
 
 
-def refit(groups: Groups, progress: Callable[[float], None]) -> tuple[list[Family], list[Refit]]:
+def refit(groups: Groups, progress: Callable[[float], None]) -> tuple[list[FittedModel], list[Refit]]:
     """Each fit starts from the parameters in use, so those that the rows do not bear on stay as they are."""
     families, reports = [], []
     for key, (family, cases) in groups.items():

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tiletwin._devices.settings import word
 from tiletwin._errors import DeviceError, InputError, NotModelledError, unknown
-from tiletwin._timing.model import Job, Model, Parameters
+from tiletwin._timing.model import CostModel, Job, Parameters
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("fitted.toml")
@@ -54,7 +54,7 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family:
+class FittedModel:
     """One model on one card, for one kernel revision or timer."""
 
     key: Key
@@ -83,18 +83,18 @@ class Family:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    families: Mapping[Key, Family]
+    families: Mapping[Key, FittedModel]
     version: int = 0
     """Counts the fits since the shipped parameters."""
 
     @functools.cached_property
-    def _editions(self) -> dict[tuple[str, str], dict[str, Family]]:
-        found: dict[tuple[str, str], dict[str, Family]] = {}
+    def _editions(self) -> dict[tuple[str, str], dict[str, FittedModel]]:
+        found: dict[tuple[str, str], dict[str, FittedModel]] = {}
         for key in sorted(self.families, key=lambda key: age(key.edition)):
             found.setdefault(key[:2], {})[key.edition] = self.families[key]
         return found
 
-    def find(self, card: str, model: Model, edition: str | None = None) -> Family:
+    def find(self, card: str, model: CostModel, edition: str | None = None) -> FittedModel:
         """A revision selects the kernel as it stood on that date. The default is the newest."""
         editions = self._editions.get((card, model.name), {})
         if card in _SAME_DIE and edition not in editions:
@@ -112,15 +112,15 @@ class Calibration:
             )
         return family
 
-    def updated(self, families: Iterable[Family], version: int) -> Calibration:
+    def updated(self, families: Iterable[FittedModel], version: int) -> Calibration:
         return Calibration({**self.families, **{family.key: family for family in families}}, version)
 
-    def changes(self) -> list[Family]:
+    def changes(self) -> list[FittedModel]:
         """The families that differ from the shipped ones."""
         return [family for key, family in self.families.items() if shipped().families.get(key) != family]
 
 
-def to_toml(families: Iterable[Family], version: int, origin: str) -> str:
+def to_toml(families: Iterable[FittedModel], version: int, origin: str) -> str:
     lines = [f"format_version = {FORMAT_VERSION}", f"version = {version}", f"origin = {json.dumps(origin)}"]
     for family in families:
         lines += ["", f'[family."{family.key}"]', f"rows = {family.rows}"]
@@ -132,7 +132,7 @@ def to_toml(families: Iterable[Family], version: int, origin: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _family(name: str, table: Any, known: Mapping[Key, Family] | None) -> Family:
+def _family(name: str, table: Any, known: Mapping[Key, FittedModel] | None) -> FittedModel:
     key = Key(*name.split("/"))
     parameters = {parameter: float(value) for parameter, value in table["parameters"].items()}
     for parameter, value in parameters.items():
@@ -149,7 +149,7 @@ def _family(name: str, table: Any, known: Mapping[Key, Family] | None) -> Family
     if not all(error is None or 0 <= error < math.inf for error in errors):
         raise InputError(f"The errors of {key} must be finite and not negative.")
     extents = {extent: (int(low), int(high)) for extent, (low, high) in table.get("extents", {}).items()}
-    return Family(
+    return FittedModel(
         key, parameters, int(table.get("rows", 0)), errors[0], errors[1], extents, tuple(table.get("traits", ()))
     )
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device, readers
-from tiletwin._devices.gpu import GpuDevice
 from tiletwin._devices.settings import word
-from tiletwin._devices.tensix import TensixDevice
 from tiletwin._errors import InputError, TiletwinError, unknown
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._records import Record
 from tiletwin._timing.estimate import make_job
 from tiletwin._timing.model import Job
@@ -22,7 +22,7 @@ KEYWORD_COLUMNS = EXTENT_COLUMNS.union(
     ("parts", "blocks", "matrices", "chunks", "alignment", "variant", "revision", "inputs"),
     ("grid", "grid_x", "grid_y", "memory", "in0", "in1", "out", "plan", "config", "block", "fidelity"),
     ("trans_a", "trans_b", "timer"),
-    readers(GpuDevice),
+    readers(MatrixDevice),
     readers(TensixDevice),
 )
 _READ_COLUMNS = KEYWORD_COLUMNS.union(_DEVICE_COLUMNS, _KERNEL_COLUMNS, TIME_COLUMNS)

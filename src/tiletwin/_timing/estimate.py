@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import GpuDevice
-from tiletwin._devices.ipu import IpuDevice
 from tiletwin._devices.settings import word
-from tiletwin._devices.tensix import TensixDevice
 from tiletwin._errors import NotModelledError
+from tiletwin._families.ipu.device import IpuDevice
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._records import Record
 from tiletwin._timing import gpu, tensix
 from tiletwin._timing.calibration import THIN_BELOW, CalibrationLike, load
@@ -52,7 +52,7 @@ def make_job(kernel: str, device: Device, given: Mapping[str, object]) -> Job:
     elif isinstance(device, TensixDevice):
         job = tensix.job(device, keywords)
     else:
-        assert isinstance(device, GpuDevice)
+        assert isinstance(device, MatrixDevice)
         job = gpu.job(device, keywords)
     keywords.refuse_rest()
     return job

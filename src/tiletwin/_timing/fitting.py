@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._timing.calibration import Family, Key
-from tiletwin._timing.model import Job, Model, Parameters
+from tiletwin._timing.calibration import FittedModel, Key
+from tiletwin._timing.model import CostModel, Job, Parameters
 
 FOLDS = 5
 _LEAVE_ONE_OUT_UP_TO = 24
@@ -21,7 +21,7 @@ def _shuffled(count: int) -> Array:
     return np.random.default_rng(0).permutation(count)
 
 
-def fit(model: Model, shapes: Sequence[Any], cycles: Array, prior: Parameters) -> dict[str, float]:
+def fit(model: CostModel, shapes: Sequence[Any], cycles: Array, prior: Parameters) -> dict[str, float]:
     """Levenberg-Marquardt on logarithms, so that parameters stay positive and every row counts alike.
 
     The loss grows only linearly past the model's noise, so a stray timing does little harm. A weak pull
@@ -61,7 +61,7 @@ def fit(model: Model, shapes: Sequence[Any], cycles: Array, prior: Parameters) -
     return parameters(moves)
 
 
-def cross_validate(model: Model, shapes: Sequence[Any], cycles: Array, prior: Parameters) -> Array:
+def cross_validate(model: CostModel, shapes: Sequence[Any], cycles: Array, prior: Parameters) -> Array:
     """Each row's relative error under a fit that saw no row of the same shape."""
     distinct = list(dict.fromkeys(shapes))
     folds = len(distinct) if len(distinct) <= _LEAVE_ONE_OUT_UP_TO else FOLDS
@@ -75,7 +75,7 @@ def cross_validate(model: Model, shapes: Sequence[Any], cycles: Array, prior: Pa
     return errors
 
 
-def fit_family(key: Key, jobs: Sequence[Job], cycles: Array, prior: Parameters) -> tuple[Family, Array]:
+def fit_family(key: Key, jobs: Sequence[Job], cycles: Array, prior: Parameters) -> tuple[FittedModel, Array]:
     """The fitted family, and the cross-validated error of every row."""
     model, shapes = jobs[0].model, [job.shape for job in jobs]
     steers = np.array([not job.unexplained for job in jobs])
@@ -88,7 +88,7 @@ def fit_family(key: Key, jobs: Sequence[Job], cycles: Array, prior: Parameters) 
     for job in jobs:
         for name, value in job.extents.items():
             values.setdefault(name, []).append(value)
-    family = Family(
+    family = FittedModel(
         key,
         parameters,
         rows=len(jobs),

@@ -3,19 +3,19 @@
 import functools
 from typing import NamedTuple
 
-from tiletwin._devices.gpu import TF32X3, GpuDevice, element_format, mode_of, resolved
 from tiletwin._devices.settings import flag, one_of, split_pair, word
 from tiletwin._errors import InputError, NotModelledError
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, mode_of, resolved
 from tiletwin._formats.catalogue import FP32, find_format, is_format, spelling
-from tiletwin._timing.gpu_gemm import GEMM_8, GEMM_16, GEMM_32, Shape
+from tiletwin._timing.gpu_gemm import GEMM_8, GEMM_16, GEMM_32, GemmShape
 from tiletwin._timing.keywords import Keywords
-from tiletwin._timing.model import Job, Model
+from tiletwin._timing.model import CostModel, Job
 
 TIMERS = ("aiconfigurator", "vidur", "llmcompass", "deepbench", "neusight")
 CUDA_CORES = "fp32"
 
 
-class Card(NamedTuple):
+class GpuCard(NamedTuple):
     name: str
     sms: int
     hertz: float
@@ -26,10 +26,10 @@ class Card(NamedTuple):
     timer: str
 
 
-_V100 = Card("v100", 80, 1.53e9, 900e9, {"16-bit": 512, "fp32": 64}, "deepbench")
-_A100 = Card("a100", 108, 1.41e9, 2039e9, {"16-bit": 1024, "tf32": 512, "fp64": 64, "fp32": 64}, "aiconfigurator")
+_V100 = GpuCard("v100", 80, 1.53e9, 900e9, {"16-bit": 512, "fp32": 64}, "deepbench")
+_A100 = GpuCard("a100", 108, 1.41e9, 2039e9, {"16-bit": 1024, "tf32": 512, "fp64": 64, "fp32": 64}, "aiconfigurator")
 _H100_RATES = {"16-bit": 2048.0, "fp8": 4096, "tf32": 1024, "fp64": 128, "fp32": 128}
-_H100 = Card("h100", 132, 1.83e9, 3350e9, _H100_RATES, "aiconfigurator")
+_H100 = GpuCard("h100", 132, 1.83e9, 3350e9, _H100_RATES, "aiconfigurator")
 _H200 = _H100._replace(name="h200", dram_bytes_per_second=4800e9)
 CARDS = {
     **dict.fromkeys(("v100", "volta", "sm70"), _V100),
@@ -40,7 +40,7 @@ CARDS = {
 
 
 class _Arithmetic(NamedTuple):
-    model: Model
+    model: CostModel
     dtype: str
     in_bytes: int
     out_bytes: int
@@ -50,7 +50,7 @@ class _Arithmetic(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _tensor_cores(device: GpuDevice) -> _Arithmetic:
+def _tensor_cores(device: MatrixDevice) -> _Arithmetic:
     card, full = CARDS[device.name], resolved(device)
     assert full.dtype
     element = element_format(split_pair(full.dtype)[0])
@@ -65,7 +65,7 @@ def _tensor_cores(device: GpuDevice) -> _Arithmetic:
         traits.append("an fp16 accumulator")
     if (
         mode_of(full).instruction
-        != mode_of(resolved(GpuDevice(device.name, device._chip, dtype=full.dtype))).instruction
+        != mode_of(resolved(MatrixDevice(device.name, device._chip, dtype=full.dtype))).instruction
     ):
         traits.append(f"{full.instruction}, which is priced as the native instruction")
     if size <= 2 and out_bytes != 2:
@@ -83,7 +83,7 @@ def _transposed(value: object) -> bool:
 _timer = one_of(*TIMERS)
 
 
-def job(device: GpuDevice, keywords: Keywords) -> Job:
+def job(device: MatrixDevice, keywords: Keywords) -> Job:
     card = CARDS.get(device.name)
     if card is None:
         raise NotModelledError(f"No timings of {device.name} are known. NVIDIA choices: v100, a100, h100, h200.")
@@ -114,5 +114,5 @@ def job(device: GpuDevice, keywords: Keywords) -> Job:
         *(device.split_k or 0, promotion, unit.model is GEMM_8, bool(trans_a)),
     )
     settings: dict[str, object] = {"dtype": unit.dtype, "timer": timer}
-    shape = Shape._make(map(float, numbers))
+    shape = GemmShape._make(map(float, numbers))
     return Job(card.name, unit.model, timer, shape, card.hertz, {"m": m, "k": k, "n": n}, traits, settings, unit.notes)

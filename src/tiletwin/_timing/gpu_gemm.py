@@ -12,7 +12,7 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._simd import cached_on_disk
-from tiletwin._timing.model import Model, Parameters, Parts
+from tiletwin._timing.model import CostModel, Parameters, Parts
 
 _SIDES = (16, 32, 64, 128, 192, 256)
 _TILES = np.array(
@@ -23,7 +23,7 @@ _MOST_SPLITS = 64
 _PARTS = ("launch", "multiply", "padding", "last wave", "tile set-up", "promotion", "split k", "dram", "quantise")
 
 
-class Shape(NamedTuple):
+class GemmShape(NamedTuple):
     """All floats, so that one compiled signature serves a single shape and a row of a table."""
 
     m: float
@@ -119,11 +119,11 @@ def _numbers(parameters: Parameters) -> tuple[float, ...]:
     return tuple([parameters[name] for name in _START])
 
 
-def _price(shape: Shape, parameters: Parameters) -> Parts:
+def _price(shape: GemmShape, parameters: Parameters) -> Parts:
     return dict(zip(_PARTS, _search(tuple(shape), _numbers(parameters)), strict=False))
 
 
-def _schedule(shape: Shape, parameters: Parameters) -> dict[str, object]:
+def _schedule(shape: GemmShape, parameters: Parameters) -> dict[str, object]:
     height, width, split, load = _search(tuple(shape), _numbers(parameters))[len(_PARTS) :]
     return {"tile": f"{height:.0f}x{width:.0f}", "split_k": int(split), "waves": math.ceil(load)}
 
@@ -145,8 +145,8 @@ _START = {
 }
 
 
-def _model(name: str) -> Model:
-    return Model(
+def _model(name: str) -> CostModel:
+    return CostModel(
         name,
         _price,
         _START,

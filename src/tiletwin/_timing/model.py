@@ -14,7 +14,7 @@ Parts = dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class CostModel:
     """A formula for the cycles of one kind of kernel. Its parameters are all positive."""
 
     name: str
@@ -41,7 +41,7 @@ class Job(NamedTuple):
     """One call of a kernel, checked and ready to be priced under any parameters."""
 
     card: str
-    model: Model
+    model: CostModel
     edition: str | None
     """The kernel revision or the timer. None is the card's default."""
     shape: Any

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from tiletwin._devices.settings import one_of, split_pair
-from tiletwin._devices.tensix import FIDELITIES, TensixDevice
 from tiletwin._errors import DeviceError, InputError, NotModelledError
+from tiletwin._families.tensix.device import FIDELITIES, TensixDevice
 from tiletwin._timing.keywords import Keywords, extent, listed
 from tiletwin._timing.model import Job, ceil_div
-from tiletwin._timing.tensix_matmul import MATMUL, TILE, Blocks, Shape
+from tiletwin._timing.tensix_matmul import MATMUL, TILE, Blocks, TensixShape
 
 TIMER = "trace"
 Memory = tuple[str, str, str]
@@ -19,7 +19,7 @@ _LARGEST_USUAL_BLOCK = 255
 _AUTO_BLOCK = 16
 
 
-class Card(NamedTuple):
+class TensixCard(NamedTuple):
     name: str
     hertz: float
     l1_bytes: int
@@ -27,8 +27,8 @@ class Card(NamedTuple):
     largest_grid: tuple[int, int]
 
 
-_N150 = Card("n150", 1e9, 1_499_136, 12 * 2**30, (8, 8))
-_P150 = Card("p150", 1.35e9, 1_572_864, 32 * 2**30, (14, 10))
+_N150 = TensixCard("n150", 1e9, 1_499_136, 12 * 2**30, (8, 8))
+_P150 = TensixCard("p150", 1.35e9, 1_572_864, 32 * 2**30, (14, 10))
 CARDS = {"wormhole": _N150, "blackhole": _P150}
 
 _place, _plan, _fidelity = one_of("L1", "DRAM"), one_of("auto", "tuned"), one_of(*FIDELITIES)
@@ -48,7 +48,7 @@ def read_memory(value: object) -> Memory:
     return in0, in1, out
 
 
-def card_of(device: TensixDevice) -> Card:
+def card_of(device: TensixDevice) -> TensixCard:
     if device.name == "n300":
         raise NotModelledError("No timings of n300 are known. Tenstorrent choices: n150, p150.")
     return CARDS[device.architecture]
@@ -71,7 +71,7 @@ def _formats(device: TensixDevice) -> tuple[str, str, str]:
 
 def layout(
     device: TensixDevice, m: int, k: int, n: int, grid: tuple[int, int], memory: Memory, plan: str = "tuned"
-) -> Shape:
+) -> TensixShape:
     """Each core's share of the matmul, as one block."""
     m, k, n = ceil_div(m, TILE), ceil_div(k, TILE), ceil_div(n, TILE)
     columns, rows = grid
@@ -82,7 +82,7 @@ def layout(
     height, width = ceil_div(m, rows), ceil_div(n, columns)
     depth = min(device.in0_block_w, k) if device.in0_block_w else min(_USUAL_DEPTH, ceil_div(k, grid[0]))
     in0, in1, out = _formats(device)
-    return Shape(
+    return TensixShape(
         *(m, k, n, height, width, Blocks(height, width, depth)),
         tile_bytes=(_TILE_BYTES[in0], _TILE_BYTES[in1], _TILE_BYTES[out]),
         in_dram=(memory[0] == "DRAM", memory[1] == "DRAM", memory[2] == "DRAM"),
@@ -92,7 +92,7 @@ def layout(
     )
 
 
-def _cut_to_fit(shape: Shape, l1_bytes: int) -> Shape:
+def _cut_to_fit(shape: TensixShape, l1_bytes: int) -> TensixShape:
     """Halve the block both ways, as the timed benchmark does, until it fits. A sharded output is one block."""
     if not shape.in_dram[2]:
         return shape

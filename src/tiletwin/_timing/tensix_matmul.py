@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from tiletwin._timing.model import Model, Parameters, Parts, ceil_div, overlapped
+from tiletwin._timing.model import CostModel, Parameters, Parts, ceil_div, overlapped
 
 TILE = 32
 _CYCLES_PER_PASS = 16
@@ -18,7 +18,7 @@ class Blocks(NamedTuple):
     depth: int
 
 
-class Shape(NamedTuple):
+class TensixShape(NamedTuple):
     m_tiles: int
     k_tiles: int
     n_tiles: int
@@ -64,7 +64,7 @@ def sub_block(height: int, width: int, fp32_dest: bool, sharded: bool) -> tuple[
     return min(fitting, key=lambda size: 1 / size[0] + 1 / size[1])
 
 
-def _price(shape: Shape, p: Parameters) -> Parts:
+def _price(shape: TensixShape, p: Parameters) -> Parts:
     height, width, depth = shape.blocks
     in0, in1, out = shape.tile_bytes
     down, across = ceil_div(shape.core_height, height), ceil_div(shape.core_width, width)
@@ -97,7 +97,7 @@ def _price(shape: Shape, p: Parameters) -> Parts:
     return {"launch": p["launch"], **parts}
 
 
-MATMUL = Model(
+MATMUL = CostModel(
     "matmul",
     _price,
     {

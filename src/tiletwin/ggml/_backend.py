@@ -12,10 +12,10 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._models.arithmetic import is_bf16, vector_device
 from tiletwin._models.ledger import Ledger
-from tiletwin._models.report import Report
-from tiletwin.ggml._graph import Plan, with_formats
+from tiletwin._models.report import RunReport
+from tiletwin.ggml._graph import GraphPlan, with_formats
 from tiletwin.ggml._library import Library, Tensor
-from tiletwin.ggml._memory import Buffer, Owner, Store
+from tiletwin.ggml._memory import DeviceBuffer, Owner, Store
 from tiletwin.ggml._ops import refusal
 from tiletwin.ggml._tensors import VIEWS, Node
 
@@ -60,15 +60,15 @@ class Backend:
         """The device's name in llama.cpp."""
         self._library, self._ledger = library, ledger
         self._is_bf16 = is_bf16(vector_device(with_formats(ledger.device)))
-        self._buffers: dict[int, Buffer] = {}
+        self._buffers: dict[int, DeviceBuffer] = {}
         self._bases = itertools.count(_MEMORY, _MEMORY)
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._plans: dict[tuple[int, ...], GraphPlan] = {}
         self._error: BaseException | None = None
         self._prints_errors = True
         self._is_registered = False
         self._build()
 
-    def report(self) -> Report:
+    def report(self) -> RunReport:
         """What has run so far. Ops on the CPU are counted only by `Model`, since libggml does not tell of them."""
         return self._ledger.report()
 
@@ -176,7 +176,7 @@ class Backend:
 
     def _allocate(self, _: int, size: int) -> int:
         handle: int = self._new_buffer(self._buffer_type, self._interface, 0, size)
-        self._buffers[handle] = Buffer(next(self._bases))
+        self._buffers[handle] = DeviceBuffer(next(self._bases))
         return handle
 
     def _free(self, handle: int) -> None:
@@ -221,7 +221,7 @@ class Backend:
         nodes = tuple(self._library.nodes(graph)[: self._library.node_count(graph)])
         plan = self._plans.pop(nodes, None)
         if plan is None or not plan.is_current():
-            plan = Plan(self._library, self._ledger, self._buffers, nodes)
+            plan = GraphPlan(self._library, self._ledger, self._buffers, nodes)
         plan.run()
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()

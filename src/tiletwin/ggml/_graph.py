@@ -13,15 +13,15 @@ from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
-from tiletwin._devices.tensix import TensixDevice
 from tiletwin._errors import InputError
-from tiletwin._formats.tensix import TILE, find_tile_format
+from tiletwin._families.tensix.device import TensixDevice
+from tiletwin._formats.tile_formats import TILE, find_tile_format
 from tiletwin._models.arithmetic import Arithmetic, is_bf16, vector_device
 from tiletwin._models.ledger import Ledger
 from tiletwin._ops.catalogue import resolve
 from tiletwin._units.tensix.convert import from_host
 from tiletwin.ggml._library import Library, Tensor
-from tiletwin.ggml._memory import Buffer, Owner, Rows, Store
+from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows, Store
 from tiletwin.ggml._ops import COPIES, OPS
 from tiletwin.ggml._tensors import FLOATS, TILE_FORMATS, VIEWS, Node, View, layer_of
 from tiletwin.ggml._tiled import tiled_size
@@ -57,7 +57,7 @@ def _keeps_tiles(view: View, shape: tuple[int, ...]) -> bool:
 class _Source:
     """A tensor that ops read. If several read it with no write in between, it is fetched once for all."""
 
-    def __init__(self, buffer: Buffer, owner: Owner, view: View) -> None:
+    def __init__(self, buffer: DeviceBuffer, owner: Owner, view: View) -> None:
         self.buffer, self.owner, self.view = buffer, owner, view
         self.readers, self._waiting = 0, 0
         self._values: Array | None = None
@@ -78,8 +78,10 @@ def _row_indices(indices: Array, shape: tuple[int, ...], limit: int) -> tuple[Ar
     return outer, inner, indices[0, outer[..., 0] % indices.shape[1], inner[:, 0] % indices.shape[2]].astype(np.int64)
 
 
-class Plan:
-    def __init__(self, library: Library, ledger: Ledger, buffers: Mapping[int, Buffer], nodes: tuple[int, ...]) -> None:
+class GraphPlan:
+    def __init__(
+        self, library: Library, ledger: Ledger, buffers: Mapping[int, DeviceBuffer], nodes: tuple[int, ...]
+    ) -> None:
         self._ledger, self._buffers = ledger, buffers
         self._host_is_bf16 = is_bf16(vector_device(with_formats(ledger.device)))
         self._seen: dict[int, tuple[Any, bytes]] = {}
@@ -122,7 +124,7 @@ class Plan:
         self._ledger.on_device.update(self._ops)
         self._ledger.copies.update(self._copies)
 
-    def _place(self, node: Node, is_bf16: bool) -> tuple[Buffer, Owner]:
+    def _place(self, node: Node, is_bf16: bool) -> tuple[DeviceBuffer, Owner]:
         root = node.root
         return self._buffers[root.raw.buffer], Owner(root, self._ledger.is_tensix, is_bf16)
 

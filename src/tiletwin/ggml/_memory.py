@@ -122,7 +122,7 @@ class Owner:
         return Rows(self.type, self.shape, self.byte_count)
 
 
-class Buffer:
+class DeviceBuffer:
     def __init__(self, base: int) -> None:
         self.base = base
         self.clear(0)

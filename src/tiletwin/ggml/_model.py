@@ -17,7 +17,7 @@ from tiletwin._errors import InputError
 from tiletwin._models.comparison import Comparison, Feeding, LayerErrors, PredictionScores
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike
-from tiletwin._models.report import Report
+from tiletwin._models.report import RunReport
 from tiletwin._parallel import spans
 from tiletwin._records import Record
 from tiletwin.ggml._backend import Backend
@@ -49,7 +49,7 @@ class Generation(Record):
     text: str
     """What follows the prompt."""
     tokens: list[int]
-    report: Report
+    report: RunReport
 
 
 @dataclass(frozen=True)

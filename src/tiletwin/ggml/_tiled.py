@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._formats.tensix import FACE, TILE
+from tiletwin._formats.tile_formats import FACE, TILE
 from tiletwin._parallel import ceil_div
 from tiletwin._simd import cached_on_disk
 from tiletwin.ggml._tensors import View

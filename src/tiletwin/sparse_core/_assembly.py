@@ -8,7 +8,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._parallel import ceil_div
 from tiletwin.sparse_core._config import Config
-from tiletwin.sparse_core._isa import REGISTERS, Action, Instruction, Kernel, Unit
+from tiletwin.sparse_core._isa import REGISTERS, Action, Instruction, Kernel, Pipe
 from tiletwin.sparse_core._shapes import LANES
 
 _PASSES_PER_WMMA, _HMMAS_PER_WMMA = 32, 16
@@ -71,11 +71,11 @@ def _mask(registers: list[int]) -> int:
 def _timing(instruction: Instruction, config: Config) -> tuple[int, int]:
     """Latency and interval. A load's interval depends on its bytes."""
     opcode = instruction.opcode
-    if opcode.unit != Unit.TENSOR:
+    if opcode.unit != Pipe.TENSOR:
         return {
-            Unit.INT: (config.int_latency, config.int_interval),
-            Unit.FP32: (config.fp32_latency, config.fp32_interval),
-            Unit.SHARED: (config.shared_latency, 1),
+            Pipe.INT: (config.int_latency, config.int_interval),
+            Pipe.FP32: (config.fp32_latency, config.fp32_interval),
+            Pipe.SHARED: (config.shared_latency, 1),
         }[opcode.unit]
     # Every kind of tensor core has the same multipliers, so one rate serves them all.
     interval = ceil_div(opcode.passes * config.wmma_interval, _PASSES_PER_WMMA)

@@ -11,11 +11,11 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin.sparse_core._assembly import BANK_BYTES, SKIPPED, Counts, Stall, buffer_bank_of_rows
 from tiletwin.sparse_core._config import MOST_SCHEDULERS, MOST_SLOTS, Config
-from tiletwin.sparse_core._isa import PREDICATES, REGISTERS, Action, Unit
+from tiletwin.sparse_core._isa import PREDICATES, REGISTERS, Action, Pipe
 from tiletwin.sparse_core._jit import compiled_in_place, lowest_bit
 from tiletwin.sparse_core._shapes import BLOCK_SIDE, LANES, OMMA_ROWS
 
-_WARPS, _UNITS = BLOCK_SIDE**2, len(Unit)
+_WARPS, _UNITS = BLOCK_SIDE**2, len(Pipe)
 _READS = 4 * MOST_SLOTS
 _EXECUTING = _WARPS * (REGISTERS + PREDICATES)  # the scoreboard allows one write to each
 _HORIZON = 2 * MOST_SLOTS * OMMA_ROWS  # longer than any OHMMA stays in the buffer
@@ -114,7 +114,7 @@ def _execute(sm: Any, table: Array, trace: Array) -> None:
                 sm.leaving[scheduler, (last + 1) % _HORIZON] += 1
                 sm.drained_at = max(sm.drained_at, last + row.latency + 1)
             else:
-                if unit == Unit.SHARED:
+                if unit == Pipe.SHARED:
                     sm.load_free_at = max(sm.now, sm.load_free_at) + max(1, -(-event.work // sm.load_bytes))
                     ready = sm.load_free_at - 1 + row.latency
                 sm.executing[sm.executing_count], sm.ready[sm.executing_count] = flight, ready
@@ -201,18 +201,18 @@ def _try_issue(sm: Any, table: Array, trace: Array, warp: int) -> int:
     if event.work != SKIPPED:
         row = table[event.pc]
         if sm.issue_port[scheduler, row.unit]:
-            if row.unit == Unit.TENSOR and sm.buffer_full[scheduler]:
+            if row.unit == Pipe.TENSOR and sm.buffer_full[scheduler]:
                 return Stall.ACCUMULATION_BUFFER.value
             if sm.dispatch_port[scheduler, row.unit] == _NONE:
                 return Stall.OPERAND_COLLECTOR.value
-            if row.unit == Unit.SHARED:
+            if row.unit == Pipe.SHARED:
                 return Stall.SHARED_MEMORY.value
-            return Stall.TENSOR_CORE.value if row.unit == Unit.TENSOR else Stall.ALU.value
+            return Stall.TENSOR_CORE.value if row.unit == Pipe.TENSOR else Stall.ALU.value
         sm.issue_port[scheduler, row.unit] = True
         sm.waiting[sm.waiting_count] = index * _WARPS + warp
         sm.waiting_count += 1
         sm.pending[warp] |= row.written
-        if row.unit == Unit.SHARED:
+        if row.unit == Pipe.SHARED:
             sm.loading[warp] |= row.written
     sm.issued[warp] += 1
     sm.unissued -= 1

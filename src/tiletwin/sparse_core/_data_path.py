@@ -5,7 +5,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin.sparse_core._assembly import SKIPPED
 from tiletwin.sparse_core._bitmaps import Encoded
-from tiletwin.sparse_core._isa import PREDICATES, REGISTERS, Action, Unit
+from tiletwin.sparse_core._isa import PREDICATES, REGISTERS, Action, Pipe
 from tiletwin.sparse_core._jit import compiled, compiled_in_place, lowest_bit, popcount
 from tiletwin.sparse_core._shapes import BITMAP_BYTES, LANES, OMMA_COLUMNS, OMMA_ROWS, STEPS, VALUE_BYTES
 
@@ -142,7 +142,7 @@ def run_warp(
                         break
                     found += 1
                 registers[d] = found
-            elif row["unit"] == Unit.SHARED:
+            elif row["unit"] == Pipe.SHARED:
                 tile = registers[x, 0]
                 loaded = min(tile, tiles - 1)
                 if tile >= tiles:  # a prefetch past the end reads nothing
@@ -161,7 +161,7 @@ def run_warp(
             elif action == Action.MULTIPLY_ADD:
                 for lane in range(LANES):
                     floats[d, lane] = floats[x, lane] * floats[y, lane] + floats[operands[3], lane]
-            elif row["unit"] == Unit.INT and action != Action.EXIT:
+            elif row["unit"] == Pipe.INT and action != Action.EXIT:
                 for lane in range(LANES):
                     registers[d, lane] = _integer(action, registers[x, lane], y)
 

@@ -13,7 +13,7 @@ REGISTERS, PREDICATES = 48, 8
 MOST_INSTRUCTIONS = 4096
 
 
-class Unit(IntEnum):
+class Pipe(IntEnum):
     INT = 0
     FP32 = 1
     SHARED = 2
@@ -43,7 +43,7 @@ class Action(IntEnum):
     EXIT = 17
 
 
-class Operand(NamedTuple):
+class OperandForm(NamedTuple):
     form: str
     limit: int
     role: str = ""
@@ -52,53 +52,53 @@ class Operand(NamedTuple):
     """How many registers in a row it names."""
 
 
-def _result(span: int = 1, role: str = "w") -> Operand:
-    return Operand("%r{}", REGISTERS - span + 1, role, span)
+def _result(span: int = 1, role: str = "w") -> OperandForm:
+    return OperandForm("%r{}", REGISTERS - span + 1, role, span)
 
 
-def _number(limit: int) -> Operand:
-    return Operand("{}", limit)
+def _number(limit: int) -> OperandForm:
+    return OperandForm("{}", limit)
 
 
-_SOURCE, _ADDRESS = Operand("%r{}", REGISTERS, "r"), Operand("[%r{}]", REGISTERS, "r")
-_PREDICATE, _WORD = Operand("%p{}", PREDICATES, "w"), _number(2**32)
+_SOURCE, _ADDRESS = OperandForm("%r{}", REGISTERS, "r"), OperandForm("[%r{}]", REGISTERS, "r")
+_PREDICATE, _WORD = OperandForm("%p{}", PREDICATES, "w"), _number(2**32)
 _SUMS = _result(role="rw")
 _OMMA_PLACE = _number(STEPS), _number(LANES // OMMA_ROWS), _number(LANES // OMMA_COLUMNS)
 
 
 class Opcode(NamedTuple):
     action: Action
-    unit: Unit
-    operands: tuple[Operand, ...]
+    unit: Pipe
+    operands: tuple[OperandForm, ...]
     passes: int = 1
     """How often it uses the tensor core's 128 multipliers."""
 
 
 OPCODES = {
-    "loop": Opcode(Action.LOOP, Unit.INT, ()),
-    "exit": Opcode(Action.EXIT, Unit.INT, (_SOURCE,)),
-    "next": Opcode(Action.NEXT, Unit.INT, (_result(),)),
-    "next.live": Opcode(Action.NEXT_LIVE, Unit.INT, (_result(),)),
-    "ld.shared": Opcode(Action.LOAD, Unit.SHARED, (_result(), _ADDRESS, _number(4097))),
-    "ld.shared.bitmaps": Opcode(Action.LOAD_BITMAPS, Unit.SHARED, (_result(), _ADDRESS)),
-    "ld.shared.a": Opcode(Action.LOAD_A, Unit.SHARED, (_result(), _ADDRESS)),
-    "ld.shared.b": Opcode(Action.LOAD_B, Unit.SHARED, (_result(), _ADDRESS)),
-    "add": Opcode(Action.ADD, Unit.INT, (_result(), _SOURCE, _WORD)),
-    "and": Opcode(Action.AND, Unit.INT, (_result(), _SOURCE, _WORD)),
-    "shr": Opcode(Action.SHIFT, Unit.INT, (_result(), _SOURCE, _number(32))),
-    "popc": Opcode(Action.POPCOUNT, Unit.INT, (_result(), _SOURCE)),
-    "setp.gt": Opcode(Action.COMPARE, Unit.INT, (_PREDICATE, _SOURCE, _WORD)),
-    "mad.f32": Opcode(Action.MULTIPLY_ADD, Unit.FP32, (_result(), _SOURCE, _SOURCE, _SOURCE)),
-    "bomma.k1": Opcode(Action.BOMMA, Unit.TENSOR, (_result(), _SOURCE, _number(STEPS))),
-    "bomma.k2": Opcode(Action.BOMMA, Unit.TENSOR, (_result(2), _SOURCE, _number(STEPS - 1))),
-    "omma": Opcode(Action.OMMA, Unit.TENSOR, (_SOURCE, _SOURCE, _SOURCE, *_OMMA_PLACE)),
-    "hmma.f32": Opcode(Action.TIMED_ONLY, Unit.TENSOR, (_SUMS, _SOURCE, _SOURCE), passes=2),
-    "hmma.f16": Opcode(Action.TIMED_ONLY, Unit.TENSOR, (_SUMS, _SOURCE, _SOURCE), passes=4),
-    "hmma.sp": Opcode(Action.TIMED_ONLY, Unit.TENSOR, (_SUMS, _SOURCE, _SOURCE, _SOURCE), passes=2),
-    "mma": Opcode(Action.WARP_LEVEL, Unit.TENSOR, (_SOURCE, _SOURCE, _SOURCE)),
-    "mma.dense.f32": Opcode(Action.WARP_LEVEL, Unit.TENSOR, (_result(4), _SOURCE, _SOURCE)),
-    "mma.dense.f16": Opcode(Action.WARP_LEVEL, Unit.TENSOR, (_result(2), _SOURCE, _SOURCE)),
-    "mma.sp": Opcode(Action.WARP_LEVEL, Unit.TENSOR, (_result(4), _SOURCE, _SOURCE, _SOURCE)),
+    "loop": Opcode(Action.LOOP, Pipe.INT, ()),
+    "exit": Opcode(Action.EXIT, Pipe.INT, (_SOURCE,)),
+    "next": Opcode(Action.NEXT, Pipe.INT, (_result(),)),
+    "next.live": Opcode(Action.NEXT_LIVE, Pipe.INT, (_result(),)),
+    "ld.shared": Opcode(Action.LOAD, Pipe.SHARED, (_result(), _ADDRESS, _number(4097))),
+    "ld.shared.bitmaps": Opcode(Action.LOAD_BITMAPS, Pipe.SHARED, (_result(), _ADDRESS)),
+    "ld.shared.a": Opcode(Action.LOAD_A, Pipe.SHARED, (_result(), _ADDRESS)),
+    "ld.shared.b": Opcode(Action.LOAD_B, Pipe.SHARED, (_result(), _ADDRESS)),
+    "add": Opcode(Action.ADD, Pipe.INT, (_result(), _SOURCE, _WORD)),
+    "and": Opcode(Action.AND, Pipe.INT, (_result(), _SOURCE, _WORD)),
+    "shr": Opcode(Action.SHIFT, Pipe.INT, (_result(), _SOURCE, _number(32))),
+    "popc": Opcode(Action.POPCOUNT, Pipe.INT, (_result(), _SOURCE)),
+    "setp.gt": Opcode(Action.COMPARE, Pipe.INT, (_PREDICATE, _SOURCE, _WORD)),
+    "mad.f32": Opcode(Action.MULTIPLY_ADD, Pipe.FP32, (_result(), _SOURCE, _SOURCE, _SOURCE)),
+    "bomma.k1": Opcode(Action.BOMMA, Pipe.TENSOR, (_result(), _SOURCE, _number(STEPS))),
+    "bomma.k2": Opcode(Action.BOMMA, Pipe.TENSOR, (_result(2), _SOURCE, _number(STEPS - 1))),
+    "omma": Opcode(Action.OMMA, Pipe.TENSOR, (_SOURCE, _SOURCE, _SOURCE, *_OMMA_PLACE)),
+    "hmma.f32": Opcode(Action.TIMED_ONLY, Pipe.TENSOR, (_SUMS, _SOURCE, _SOURCE), passes=2),
+    "hmma.f16": Opcode(Action.TIMED_ONLY, Pipe.TENSOR, (_SUMS, _SOURCE, _SOURCE), passes=4),
+    "hmma.sp": Opcode(Action.TIMED_ONLY, Pipe.TENSOR, (_SUMS, _SOURCE, _SOURCE, _SOURCE), passes=2),
+    "mma": Opcode(Action.WARP_LEVEL, Pipe.TENSOR, (_SOURCE, _SOURCE, _SOURCE)),
+    "mma.dense.f32": Opcode(Action.WARP_LEVEL, Pipe.TENSOR, (_result(4), _SOURCE, _SOURCE)),
+    "mma.dense.f16": Opcode(Action.WARP_LEVEL, Pipe.TENSOR, (_result(2), _SOURCE, _SOURCE)),
+    "mma.sp": Opcode(Action.WARP_LEVEL, Pipe.TENSOR, (_result(4), _SOURCE, _SOURCE, _SOURCE)),
 }
 
 
@@ -144,7 +144,7 @@ _GUARDS = re.compile(rf"@{_GUARD}(?:\s*&\s*{_GUARD})?\s+")
 _NUMBER = "(0x[0-9a-f]{1,16}|[0-9]{1,18})"
 
 
-def _operand(text: str, kind: Operand) -> int:
+def _operand(text: str, kind: OperandForm) -> int:
     before, after = kind.form.split("{}")
     match = re.fullmatch(re.escape(before) + _NUMBER + re.escape(after), text.replace("[ ", "[").replace(" ]", "]"))
     value = int(match[1], 16 if "x" in match[1] else 10) if match else kind.limit

@@ -5,7 +5,7 @@ from typing import Any
 
 from tiletwin.sparse_core._assembly import Stall
 from tiletwin.sparse_core._blocks import Launch
-from tiletwin.sparse_core._isa import Unit
+from tiletwin.sparse_core._isa import Pipe
 from tiletwin.sparse_core._plain import SM, Flight
 from tiletwin.sparse_core._workload import Block, whole_number
 
@@ -45,7 +45,7 @@ def _add_flight(tracks: _Tracks, launch: Launch, flight: Flight) -> None:
         return
     end = flight.retired + 1
     busy_until = flight.started + flight.interval
-    tracks.add(scheduler, f"{Unit(unit).name.lower()} unit", instruction.name, flight.started, busy_until, **about)
+    tracks.add(scheduler, f"{Pipe(unit).name.lower()} unit", instruction.name, flight.started, busy_until, **about)
     lane = tracks.free_lane(flight.warp.number, flight.issued, end)
     tracks.add(scheduler, lane, instruction.name, flight.issued, end, **about)
     tracks.add(scheduler, lane, "read operands", flight.issued + 1, flight.started)

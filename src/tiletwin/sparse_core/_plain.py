@@ -9,7 +9,7 @@ from tiletwin._arrays import Array
 from tiletwin._parallel import ceil_div
 from tiletwin.sparse_core._assembly import BANK_BYTES, SKIPPED, Counts, Stall, buffer_bank_of_rows
 from tiletwin.sparse_core._config import Config
-from tiletwin.sparse_core._isa import Action, Unit
+from tiletwin.sparse_core._isa import Action, Pipe
 
 
 @dataclass(eq=False)
@@ -122,7 +122,7 @@ class SM:
         for turn in range(self.config.schedulers):
             scheduler = (self.now + turn) % self.config.schedulers  # they take turns at the load unit
             self.buffer_full[scheduler] = len(self.merging[scheduler]) == self.config.buffer_queue
-            for unit in Unit:
+            for unit in Pipe:
                 if flight := self.dispatch_ports.get((scheduler, unit)):
                     self.start(flight)
             self.merge(self.merging[scheduler])
@@ -131,7 +131,7 @@ class SM:
         """Move an instruction from its dispatch port into its unit, if that has room."""
         scheduler, kind = flight.port
         is_omma = flight.row["action"] == Action.OMMA
-        if kind == Unit.SHARED:  # loads queue up inside the unit, and hold it while their bytes move
+        if kind == Pipe.SHARED:  # loads queue up inside the unit, and hold it while their bytes move
             flight.started = max(self.now, self.load_free_at)
             flight.interval = max(1, ceil_div(flight.work, self.config.shared_banks * BANK_BYTES))
             self.load_free_at = flight.started + flight.interval
@@ -230,13 +230,13 @@ class SM:
         unit = int(self.table[event["pc"]]["unit"])
         if event["work"] == SKIPPED or (warp.scheduler, unit) not in self.issue_ports:
             return None
-        if unit == Unit.TENSOR and self.buffer_full[warp.scheduler]:
+        if unit == Pipe.TENSOR and self.buffer_full[warp.scheduler]:
             return Stall.ACCUMULATION_BUFFER
         if (warp.scheduler, unit) not in self.dispatch_ports:
             return Stall.OPERAND_COLLECTOR
-        if unit == Unit.SHARED:
+        if unit == Pipe.SHARED:
             return Stall.SHARED_MEMORY
-        return Stall.TENSOR_CORE if unit == Unit.TENSOR else Stall.ALU
+        return Stall.TENSOR_CORE if unit == Pipe.TENSOR else Stall.ALU
 
     def launch(self, warp: Warp) -> Flight:
         event = warp.events[warp.issued]
@@ -246,7 +246,7 @@ class SM:
         if flight.work != SKIPPED:
             self.issue_ports[flight.port] = flight
             warp.pending |= int(flight.row["written"])
-            if flight.row["unit"] == Unit.SHARED:
+            if flight.row["unit"] == Pipe.SHARED:
                 warp.loading |= int(flight.row["written"])
         return flight
 

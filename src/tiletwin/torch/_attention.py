@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tiletwin.torch._unit import Tensor, Unit, array, tensor
+from tiletwin.torch._unit import Tensor, TensorSite, array, tensor
 
 
 def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
@@ -16,7 +16,9 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
 
-def _weights(unit: Unit, q: Tensor, k: Tensor, is_causal: bool, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _weights(
+    unit: TensorSite, q: Tensor, k: Tensor, is_causal: bool, mask: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     """The scores, and their softmax. As in PyTorch, a row that is wholly masked gets zeros."""
     unit.arithmetic.mark_approximate()  # a flash kernel's bits depend on its blocks
     scores = unit.scaled(unit.matmul(q, _for_each_head(k, q).mT), scale)
@@ -32,7 +34,7 @@ def _weights(unit: Unit, q: Tensor, k: Tensor, is_causal: bool, mask: Tensor, sc
 
 
 def forward(
-    unit: Unit,
+    unit: TensorSite,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -48,7 +50,7 @@ def forward(
 
 
 def backward(
-    unit: Unit,
+    unit: TensorSite,
     grad: Tensor,
     q: Tensor,
     k: Tensor,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from tiletwin.torch._unit import Tensor, Unit
+from tiletwin.torch._unit import Tensor, TensorSite
 
 Extents = Sequence[int]
 
@@ -40,14 +40,14 @@ def _patches(x: Tensor, shape: _Geometry) -> Tensor:
     return x.unflatten(1, (shape.groups, -1)).movedim((1, 2), (0, channels)).flatten(channels)
 
 
-def _shrink(unit: Unit, x: Tensor, weight: Tensor, shape: _Geometry) -> Tensor:
+def _shrink(unit: TensorSite, x: Tensor, weight: Tensor, shape: _Geometry) -> Tensor:
     patches = _patches(x, shape)
     filters = weight.unflatten(0, (shape.groups, -1)).flatten(2)
     product = unit.matmul(patches.flatten(1, -2), filters.mT).unflatten(1, patches.shape[1:-1])
     return product.movedim((0, -1), (1, 2)).flatten(1, 2)
 
 
-def _grow(unit: Unit, x: Tensor, weight: Tensor, shape: _Geometry, size: Extents) -> Tensor:
+def _grow(unit: TensorSite, x: Tensor, weight: Tensor, shape: _Geometry, size: Extents) -> Tensor:
     """Zeros go between x's values, so that each result is one whole sum in the accumulator."""
     lengths = [(length - 1) * stride + 1 for length, stride in zip(x.shape[2:], shape.stride, strict=True)]
     spread = x.new_zeros(*x.shape[:2], *lengths)
@@ -61,7 +61,7 @@ def _grow(unit: Unit, x: Tensor, weight: Tensor, shape: _Geometry, size: Extents
 
 
 def forward(
-    unit: Unit,
+    unit: TensorSite,
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
@@ -84,7 +84,7 @@ def forward(
 
 
 def backward(
-    unit: Unit,
+    unit: TensorSite,
     grad: Tensor,
     x: Tensor,
     weight: Tensor,

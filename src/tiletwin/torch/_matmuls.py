@@ -3,15 +3,15 @@
 import torch
 
 from tiletwin._models.arithmetic import Arithmetic
-from tiletwin.torch._unit import RejectedError, Tensor, Unit, array, tensor
+from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, array, tensor
 
 
-def mm(unit: Unit, a: Tensor, b: Tensor, out_dtype: object = None) -> Tensor:
+def mm(unit: TensorSite, a: Tensor, b: Tensor, out_dtype: object = None) -> Tensor:
     return unit.matmul(a, b)
 
 
 def addmm(
-    unit: Unit, c: Tensor, a: Tensor, b: Tensor, out_dtype: object = None, *, beta: float = 1, alpha: float = 1
+    unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, out_dtype: object = None, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     product = unit.scaled(unit.matmul(a, b), alpha)
     if beta == 0:  # c is then never read, so its NaN do not spread
@@ -19,12 +19,12 @@ def addmm(
     return unit.add(product, unit.scaled(c if beta == 1 else c.to(product.dtype), beta))
 
 
-def addbmm(unit: Unit, c: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+def addbmm(unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
     return addmm(unit, c, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
 def scaled_mm(
-    unit: Unit,
+    unit: TensorSite,
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
@@ -50,7 +50,7 @@ def scaled_mm(
 
 
 def scaled_mm_v2(
-    unit: Unit,
+    unit: TensorSite,
     a: Tensor,
     b: Tensor,
     scale_a: list[Tensor],

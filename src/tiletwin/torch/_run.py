@@ -16,11 +16,11 @@ from tiletwin._errors import InputError
 from tiletwin._models.arithmetic import Arithmetic
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike, Site
-from tiletwin._models.report import Report
+from tiletwin._models.report import RunReport
 from tiletwin.torch._ops import MATRIX_OPS, OTHER_MATRIX_OPS, TENSIX_OPS, name_of
 from tiletwin.torch._places import Places
 from tiletwin.torch._results import blank_results, filled
-from tiletwin.torch._unit import RejectedError, Tensor, Unit, Weights
+from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, Weights
 
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
@@ -98,7 +98,7 @@ class Run:
         self._ledger, self._places = ledger, Places()
         self._ops = TENSIX_OPS if ledger.is_tensix else MATRIX_OPS
         self._weights: Weights = WeakIdKeyDictionary()
-        self._units: dict[Site, Unit | None] = {}
+        self._units: dict[Site, TensorSite | None] = {}
         self._exits: list[ExitStack] = []
 
     @property
@@ -106,7 +106,7 @@ class Run:
         """Counts by op name under `device` and `cpu`. Views are left out."""
         return self._ledger.ops
 
-    def report(self) -> Report:
+    def report(self) -> RunReport:
         """The counts, the ops that were rejected or approximate, and the predicted time of the matmuls."""
         return self._ledger.report()
 
@@ -168,14 +168,14 @@ class Run:
             raise RejectedError("integer products are not modelled")
         return is_float
 
-    def _unit(self, op: str) -> Unit:
+    def _unit(self, op: str) -> TensorSite:
         place = self._places.current()
         if place.kind.endswith("RotaryEmbedding"):  # a position times a frequency needs far more than bf16's bits
             raise RejectedError("the host makes the tables of a RotaryEmbedding")
         site = Site(op, *place)
         if site not in self._units:
             device = self._ledger.device_at(site)
-            self._units[site] = Unit(Arithmetic(self._ledger, site, device), self._weights) if device else None
+            self._units[site] = TensorSite(Arithmetic(self._ledger, site, device), self._weights) if device else None
         if (unit := self._units[site]) is None:
             raise RejectedError("an override leaves it to the CPU")
         return unit

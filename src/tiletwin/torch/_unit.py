@@ -31,7 +31,7 @@ def tensor(x: Array) -> Tensor:
     return torch.from_numpy(widen(np.asarray(x)))
 
 
-class Unit:
+class TensorSite:
     def __init__(self, arithmetic: Arithmetic, weights: Weights) -> None:
         self.arithmetic, self._weights = arithmetic, weights
 

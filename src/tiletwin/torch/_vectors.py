@@ -8,7 +8,7 @@ import torch
 
 from tiletwin._arrays import Array
 from tiletwin._models import functions
-from tiletwin.torch._unit import RejectedError, Tensor, Unit, array, tensor
+from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, array, tensor
 
 
 def _pair(a: Tensor, b: Tensor) -> tuple[Array, Array]:
@@ -18,18 +18,18 @@ def _pair(a: Tensor, b: Tensor) -> tuple[Array, Array]:
 
 
 def sum_or_difference(op: str) -> Callable[..., Tensor]:
-    def run(unit: Unit, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
+    def run(unit: TensorSite, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
         first, second = _pair(b, a) if op == "rsub" else _pair(a, b)
         return tensor(unit.arithmetic.run(op.removeprefix("r"), first, unit.arithmetic.scaled(second, alpha)))
 
     return run
 
 
-def mul(unit: Unit, a: Tensor, b: Tensor) -> Tensor:
+def mul(unit: TensorSite, a: Tensor, b: Tensor) -> Tensor:
     return tensor(unit.arithmetic.mul(*_pair(a, b)))
 
 
-def div(unit: Unit, a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
+def div(unit: TensorSite, a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode:
         raise RejectedError("a division that rounds to whole numbers is not modelled")
     if not isinstance(b, torch.Tensor):
@@ -37,15 +37,15 @@ def div(unit: Unit, a: Tensor, b: Tensor, rounding_mode: str | None = None) -> T
     return tensor(functions.divide(unit.arithmetic, *_pair(a, b)))
 
 
-def function(name: str) -> Callable[[Unit, Tensor], Tensor]:
+def function(name: str) -> Callable[[TensorSite, Tensor], Tensor]:
     return lambda unit, x: tensor(functions.apply(unit.arithmetic, name, array(x)))
 
 
-def gelu(unit: Unit, x: Tensor, approximate: str = "none") -> Tensor:
+def gelu(unit: TensorSite, x: Tensor, approximate: str = "none") -> Tensor:
     return function("gelu" if approximate == "tanh" else "gelu_erf")(unit, x)
 
 
-def power(unit: Unit, x: Tensor, exponent: Tensor | float) -> Tensor:
+def power(unit: TensorSite, x: Tensor, exponent: Tensor | float) -> Tensor:
     names = {1: "same", 2: "sqr", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
     if isinstance(exponent, torch.Tensor) or exponent not in names:
         raise RejectedError(f"only the powers {', '.join(map(str, names))} are modelled")
@@ -59,7 +59,9 @@ def _along(x: Tensor, axes: Sequence[int]) -> tuple[Array, list[int]]:
 
 
 def pool(op: str) -> Callable[..., Tensor]:
-    def run(unit: Unit, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> Tensor:
+    def run(
+        unit: TensorSite, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False, dtype: object = None
+    ) -> Tensor:
         rows, _ = _along(torch.atleast_1d(x), dim)
         if op == "amax":
             return tensor(unit.arithmetic.run("row_max", rows))
@@ -68,30 +70,30 @@ def pool(op: str) -> Callable[..., Tensor]:
     return run
 
 
-def softmax(unit: Unit, x: Tensor, dim: int, half_to_float: object = None) -> Tensor:
+def softmax(unit: TensorSite, x: Tensor, dim: int, half_to_float: object = None) -> Tensor:
     rows, _ = _along(torch.atleast_1d(x), [dim])
     return tensor(unit.arithmetic.run("softmax", rows)).movedim(-1, dim)
 
 
-def safe_softmax(unit: Unit, x: Tensor, dim: int, dtype: object = None) -> Tensor:
+def safe_softmax(unit: TensorSite, x: Tensor, dim: int, dtype: object = None) -> Tensor:
     return softmax(unit, x, dim).masked_fill(x.isneginf().all(dim, keepdim=True), 0)
 
 
-def _norm(unit: Unit, op: str, x: Tensor, shape: Sequence[int], weights: Sequence[Tensor], eps: float) -> Tensor:
+def _norm(unit: TensorSite, op: str, x: Tensor, shape: Sequence[int], weights: Sequence[Tensor], eps: float) -> Tensor:
     rows = array(x).reshape(-1, math.prod(shape))
     flat = [None if weight is None else np.ravel(array(weight)) for weight in weights]
     return tensor(unit.arithmetic.run(op, rows, *flat, eps=eps))
 
 
 def layer_norm(
-    unit: Unit, x: Tensor, shape: Sequence[int], gamma: Tensor, beta: Tensor, eps: float
+    unit: TensorSite, x: Tensor, shape: Sequence[int], gamma: Tensor, beta: Tensor, eps: float
 ) -> tuple[Tensor, ...]:
     """The mean and the deviation are left to the CPU, which takes the backward pass."""
     return _norm(unit, "layer_norm", x, shape, (gamma, beta), eps), None, None
 
 
 def rms_norm(
-    unit: Unit, input: Tensor, normalized_shape: Sequence[int], weight: Tensor = None, eps: float | None = None
+    unit: TensorSite, input: Tensor, normalized_shape: Sequence[int], weight: Tensor = None, eps: float | None = None
 ) -> Tensor:
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps

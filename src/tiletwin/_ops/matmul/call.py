@@ -7,17 +7,18 @@ import numpy as np
 
 from tiletwin._arrays import Array, as_array, like_inputs
 from tiletwin._cluster import Client
-from tiletwin._devices import lookup, tensix_defaults
+from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import GpuDevice, resolved
 from tiletwin._devices.lookup import DeviceLike
-from tiletwin._devices.tensix import TensixDevice
-from tiletwin._devices.ttnn import MatmulShape
 from tiletwin._errors import DeviceError, InputError, NotModelledError
+from tiletwin._families.matrix.device import MatrixDevice, resolved
+from tiletwin._families.tensix import defaults as tensix_defaults
+from tiletwin._families.tensix.device import TensixDevice
+from tiletwin._families.tensix.presets.ttnn import MatmulShape
 from tiletwin._formats.catalogue import format_of
-from tiletwin._formats.tensix import TILE
+from tiletwin._formats.tile_formats import TILE
 from tiletwin._ops.matmul.distribute import multiply_on_cluster
-from tiletwin._ops.matmul.engine import Operand
+from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._ops.matmul.engines import engine_of
 from tiletwin._ops.matmul.scales import as_operand, with_scale_settings
 from tiletwin._ops.matmul.shapes import Shape, Shapes, matmul_shapes
@@ -39,7 +40,7 @@ class Prepared:
     def _after(self, a: Array, threads: int) -> Array:
         """`matmul(a, self)` for a caller that has checked the shapes. A few rows skip the planning."""
         if self._engine and a.ndim == 2 and is_small(a, self.shape[1]):
-            left = self._engine.admit(0, Operand(a[None]))
+            left = self._engine.admit(0, Matrices(a[None]))
             return multiply_small(self._engine, left, self._packed, self.shape[1]).reshape(len(a), -1)
         return np.asarray(matmul(a, self, threads=threads))
 
@@ -47,9 +48,9 @@ class Prepared:
         return f"<tiletwin.Prepared {self.shape} for {self.device}>"
 
 
-def _resolved(device: Device, operands: dict[Side, Operand], shapes: Shapes | None) -> Device:
+def _resolved(device: Device, operands: dict[Side, Matrices], shapes: Shapes | None) -> Device:
     own = [format_of(operand.values.dtype) for operand in operands.values()]
-    if isinstance(device, GpuDevice):
+    if isinstance(device, MatrixDevice):
         return resolved(with_scale_settings(device, operands), (own[0], own[-1]))
     if not isinstance(device, TensixDevice):
         raise NotModelledError(f"Only the timing of {device.name} is modelled, not its arithmetic.")
@@ -69,7 +70,7 @@ def _device(device: DeviceLike | None, settings: dict[str, object]) -> Device:
     return lookup.device(device, **settings)
 
 
-def _device_for(b: Prepared, a: Operand, shapes: Shapes, asked: Device) -> Device:
+def _device_for(b: Prepared, a: Matrices, shapes: Shapes, asked: Device) -> Device:
     if asked not in (b._asked, b.device):
         raise DeviceError(f"b was prepared for {b.device}, not for {asked}. Prepare it again for that device.")
     if getattr(asked, "preset", None) == "ttnn":  # its schedule depends on a's shape
@@ -88,7 +89,7 @@ def resolve_matmul(
     return _resolved(device, {0: as_operand(0, left, scale_a), 1: as_operand(1, right, scale_b)}, shapes)
 
 
-def _one_batch_axis(b: Operand) -> Operand:
+def _one_batch_axis(b: Matrices) -> Matrices:
     return b.map(lambda x: x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]))
 
 
@@ -136,7 +137,7 @@ def matmul(
     right = b if isinstance(b, Prepared) else as_array(b, "b")
     shapes = matmul_shapes(left.shape, right.shape)
     first = as_operand(0, left, scale_a)
-    second: Operand | Packed
+    second: Matrices | Packed
     if isinstance(right, Prepared):
         if scale_b is not None:
             raise InputError("A prepared b holds its scales already. Give scale_b to tiletwin.prepare.")
@@ -146,7 +147,7 @@ def matmul(
         second = as_operand(1, right, scale_b)
         chosen = _resolved(_device(device, settings), {0: first, 1: second}, shapes)
     engine = engine_of(chosen)
-    if isinstance(second, Operand):
+    if isinstance(second, Matrices):
         second = _one_batch_axis(engine.admit(1, second))
     start = None if c is None else shapes.fold_c(as_array(c, "c"))
     first = engine.admit(0, first).map(shapes.fold_rows)

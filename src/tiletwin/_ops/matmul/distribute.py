@@ -7,7 +7,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._cluster import Client, Workers, capacity
 from tiletwin._devices.base import Device
-from tiletwin._ops.matmul.engine import Operand
+from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._ops.matmul.engines import engine_of
 from tiletwin._ops.matmul.tiling import TILE_ROWS, multiply_all
 from tiletwin._parallel import Progress, ceil_div, spans
@@ -17,15 +17,15 @@ JOBS_PER_THREAD = 4
 """Enough that a lost job costs little, and few enough that packing b again for each does too."""
 
 
-def _multiply_band(shared: tuple[Device, Operand | Packed, int], job: tuple[slice, Operand, Array | None]) -> Array:
+def _multiply_band(shared: tuple[Device, Matrices | Packed, int], job: tuple[slice, Matrices, Array | None]) -> Array:
     (device, b, columns), (batch, a, c) = shared, job
     return multiply_all(engine_of(device), a, b.part(batch), c, columns, threads=1)
 
 
 def multiply_on_cluster(
     device: Device,
-    a: Operand,
-    b: Operand | Packed,
+    a: Matrices,
+    b: Matrices | Packed,
     c: Array | None,
     columns: int,
     client: Client,

@@ -12,16 +12,16 @@ from tiletwin._arrays import Array
 from tiletwin._units.panels import Packed, Side
 
 
-class Operand(NamedTuple):
+class Matrices(NamedTuple):
     """Matrices, and perhaps their block scales with the same leading axes."""
 
     values: Array
     scales: Array | None = None
 
-    def map(self, change: Callable[[Array], Array]) -> Operand:
-        return Operand(change(self.values), None if self.scales is None else change(self.scales))
+    def map(self, change: Callable[[Array], Array]) -> Matrices:
+        return Matrices(change(self.values), None if self.scales is None else change(self.scales))
 
-    def part(self, *index: slice) -> Operand:
+    def part(self, *index: slice) -> Matrices:
         return self.map(lambda x: x[index])
 
 
@@ -35,15 +35,15 @@ class Engine(ABC):
     scale_block = 1
     result_type: np.dtype[Any]
 
-    def admit(self, side: Side, operand: Operand) -> Operand:
+    def admit(self, side: Side, operand: Matrices) -> Matrices:
         """Check a whole operand, and do what cannot be done piece by piece."""
         return operand
 
     @abstractmethod
-    def packed_type(self, side: Side, operand: Operand) -> np.dtype[Any]: ...
+    def packed_type(self, side: Side, operand: Matrices) -> np.dtype[Any]: ...
 
     @abstractmethod
-    def pack(self, side: Side, piece: Operand, target: Packed) -> None:
+    def pack(self, side: Side, piece: Matrices, target: Packed) -> None:
         """Cast (batch, row, k) or (batch, k, column) as the host would, and lay it out."""
 
     @abstractmethod

@@ -3,20 +3,20 @@
 import numpy as np
 
 from tiletwin._arrays import Array, as_array
-from tiletwin._devices.gpu import GpuDevice, fitting_modes
 from tiletwin._errors import InputError, NotModelledError
+from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
 from tiletwin._formats.blocks import holds_scales
-from tiletwin._ops.matmul.engine import Operand
+from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._parallel import ceil_div
 from tiletwin._units.panels import Side
 
 
-def as_operand(side: Side, values: Array, scales: object) -> Operand:
+def as_operand(side: Side, values: Array, scales: object) -> Matrices:
     """The operand as matrices, with its scales broadcast over all but the k axis."""
     if scales is None and values.ndim > 1:
-        return Operand(values)
+        return Matrices(values)
     name = f"scale_{'ab'[side]}"
-    operand = Operand(values, None if scales is None else as_array(scales, name))
+    operand = Matrices(values, None if scales is None else as_array(scales, name))
     if values.ndim == 1:
         operand = operand.map(lambda x: np.expand_dims(x, side) if x.ndim == 1 else x)
     if operand.scales is None:
@@ -24,13 +24,13 @@ def as_operand(side: Side, values: Array, scales: object) -> Operand:
     given, shape = operand.scales.shape, list(operand.values.shape)
     try:
         shape[-1 - side] = given[-1 - side]
-        return Operand(operand.values, np.broadcast_to(operand.scales, shape))
+        return Matrices(operand.values, np.broadcast_to(operand.scales, shape))
     except (ValueError, IndexError):
         expected = "(k / block, n)" if side else "(m, k / block)"
         raise InputError(f"{name} has shape {given}, but {values.shape} needs {expected}.") from None
 
 
-def with_scale_settings(device: GpuDevice, operands: dict[Side, Operand]) -> GpuDevice:
+def with_scale_settings(device: MatrixDevice, operands: dict[Side, Matrices]) -> MatrixDevice:
     """The device with the `scale_block` and `scale_dtype` that these operands' scales have."""
     scaled = {side: (x.values, x.scales) for side, x in operands.items() if x.scales is not None}
     if not scaled:

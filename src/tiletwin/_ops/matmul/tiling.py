@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from tiletwin._arrays import Array, padded
-from tiletwin._ops.matmul.engine import Engine, Operand
+from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._parallel import Progress, Task, ceil_div, run_all, spans
 from tiletwin._units.panels import PANEL, Packed, Side, allocate
 
@@ -24,19 +24,19 @@ def _rounded_up(length: int, step: int) -> int:
     return ceil_div(length, step) * step
 
 
-def _room(engine: Engine, side: Side, operand: Operand) -> Packed:
+def _room(engine: Engine, side: Side, operand: Matrices) -> Packed:
     shape = operand.values.shape
     depth = _rounded_up(shape[2 - side], engine.depth_step) * engine.expansion
     return allocate(side, shape[0], shape[1 + side], depth, engine.packed_type(side, operand))
 
 
-def _packed_at_once(engine: Engine, side: Side, operand: Operand) -> Packed:
+def _packed_at_once(engine: Engine, side: Side, operand: Matrices) -> Packed:
     packed = _room(engine, side, operand)
     engine.pack(side, operand, packed)
     return packed
 
 
-def _packing(engine: Engine, side: Side, operand: Operand) -> tuple[Packed, list[Task]]:
+def _packing(engine: Engine, side: Side, operand: Matrices) -> tuple[Packed, list[Task]]:
     values, scales = operand
     batches, width, depth = values.swapaxes(1, 1 + side).shape
     step, expansion, packed = engine.depth_step, engine.expansion, _room(engine, side, operand)
@@ -46,7 +46,7 @@ def _packing(engine: Engine, side: Side, operand: Operand) -> tuple[Packed, list
             k = slice(along.start // block, ceil_div(along.stop, block))
             return x[batch, k, across] if side else x[batch, across, k]
 
-        piece = Operand(cut(values, 1), None if scales is None else cut(scales, engine.scale_block))
+        piece = Matrices(cut(values, 1), None if scales is None else cut(scales, engine.scale_block))
         lines = slice(across.start // PANEL, ceil_div(across.stop, PANEL)) if side else across
         k = slice(along.start * expansion, _rounded_up(along.stop, step) * expansion)
         engine.pack(side, piece, packed.part(batch, lines, k))
@@ -58,7 +58,7 @@ def _packing(engine: Engine, side: Side, operand: Operand) -> tuple[Packed, list
     return packed, [partial(pack, *piece) for piece in pieces]
 
 
-def pack_b(engine: Engine, b: Operand, threads: int) -> Packed:
+def pack_b(engine: Engine, b: Matrices, threads: int) -> Packed:
     packed, tasks = _packing(engine, 1, b)
     run_all(tasks, threads)
     return packed
@@ -89,7 +89,7 @@ def is_small(a: Array, columns: int) -> bool:
     return 0 < a.size <= PIECE and 0 < a.size * columns <= LEAST_WORK
 
 
-def multiply_small(engine: Engine, a: Operand, b: Operand | Packed, columns: int) -> Array:
+def multiply_small(engine: Engine, a: Matrices, b: Matrices | Packed, columns: int) -> Array:
     """A model that decodes makes hundreds of these for each token, and planning their tasks would cost the most."""
     right = b if isinstance(b, Packed) else _packed_at_once(engine, 1, b)
     return engine.run(_packed_at_once(engine, 0, a), right, None)[..., :columns]
@@ -97,8 +97,8 @@ def multiply_small(engine: Engine, a: Operand, b: Operand | Packed, columns: int
 
 def multiply_all(
     engine: Engine,
-    a: Operand,
-    b: Operand | Packed,
+    a: Matrices,
+    b: Matrices | Packed,
     c: Array | None,
     columns: int,
     threads: int,
@@ -107,7 +107,7 @@ def multiply_all(
     """`a @ b + c` for operands with one batch axis."""
     batches, rows, depth = a.values.shape
     is_narrow = 2 * _rounded_up(rows, PANEL) * columns < _rounded_up(columns, PANEL) * rows
-    if is_narrow and isinstance(b, Operand) and (transposed := engine.transposed()):
+    if is_narrow and isinstance(b, Matrices) and (transposed := engine.transposed()):
         # A panel's lanes would mostly hold padding, so let the rows fill them instead.
         b, a = (operand.map(lambda x: x.swapaxes(1, 2)) for operand in (a, b))
         c = None if c is None else c.swapaxes(1, 2)

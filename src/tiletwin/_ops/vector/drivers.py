@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from tiletwin._arrays import Array, as_array, like_inputs, require_size
-from tiletwin._devices import lookup, tensix_defaults
+from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._devices.gpu import GpuDevice, resolved_for_vectors
 from tiletwin._devices.lookup import DeviceLike
-from tiletwin._devices.tensix import TensixDevice
 from tiletwin._errors import InputError, NotModelledError
+from tiletwin._families.matrix.core import IeeeCore
+from tiletwin._families.matrix.device import MatrixDevice, resolved_for_vectors
+from tiletwin._families.tensix import defaults as tensix_defaults
+from tiletwin._families.tensix.core import TensixCore
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._formats.catalogue import format_of
-from tiletwin._formats.tensix import TILE
+from tiletwin._formats.tile_formats import TILE
 from tiletwin._ops.vector.core import Core
-from tiletwin._ops.vector.gpu import GpuCore
 from tiletwin._ops.vector.interpreter import Constants, run_rows
-from tiletwin._ops.vector.tensix import TensixCore
 from tiletwin._parallel import Task, ceil_div, run_all, spans, thread_count
 from tiletwin.programs import Program
 
@@ -32,15 +33,15 @@ def resolve_vector(op: str, operands: Iterable[Array], device: Device) -> Device
     own = tuple(format_of(x.dtype) for x in operands)
     if isinstance(device, TensixDevice):
         return tensix_defaults.resolved(device, op, own)
-    if isinstance(device, GpuDevice):
+    if isinstance(device, MatrixDevice):
         return resolved_for_vectors(device, op in tensix_defaults.ACCUMULATED, own)
     raise NotModelledError(f"Only the timing of {device.name} is modelled, not its arithmetic.")
 
 
 @functools.lru_cache(maxsize=1024)
 def core_of(device: Device) -> Core:
-    assert isinstance(device, TensixDevice | GpuDevice)
-    return TensixCore(device) if isinstance(device, TensixDevice) else GpuCore(device)
+    assert isinstance(device, TensixDevice | MatrixDevice)
+    return TensixCore(device) if isinstance(device, TensixDevice) else IeeeCore(device)
 
 
 def _start(

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tiletwin._arrays import Array
 from tiletwin._devices import lookup
-from tiletwin._devices.gpu import GpuDevice, resolved
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import DeviceError, InputError, NotModelledError
+from tiletwin._families.matrix.device import MatrixDevice, resolved
 from tiletwin._formats.catalogue import FP16, FP32
 from tiletwin._probing.dots import Formats, Multiply
 from tiletwin._probing.targets.base import Target, emulation
@@ -19,10 +19,10 @@ from tiletwin._probing.targets.libraries import numpy_target, torch_target
 _OTHERS = "A target may also be cuda, torch, torch:cpu, numpy, FILE.py:FUNCTION or a capture's .npz file."
 
 
-def gpu_device(name: DeviceLike, **settings: object) -> GpuDevice:
+def gpu_device(name: DeviceLike, **settings: object) -> MatrixDevice:
     """A device with its defaults filled in, and fp16 inputs unless it says otherwise."""
     device = lookup.device(name, **{key: value for key, value in settings.items() if value is not None})
-    if not isinstance(device, GpuDevice):
+    if not isinstance(device, MatrixDevice):
         raise NotModelledError(f"Probing covers NVIDIA's, AMD's and custom units, and {device.name} is none of them.")
     device = resolved(device, (FP16, FP16))
     if device.scale_dtype or device.dtype == "tf32x3":
@@ -30,11 +30,11 @@ def gpu_device(name: DeviceLike, **settings: object) -> GpuDevice:
     return device
 
 
-def formats_of(device: GpuDevice) -> Formats:
+def formats_of(device: MatrixDevice) -> Formats:
     return Formats.named(device.dtype, device.out_dtype)
 
 
-def _emulated(device: GpuDevice) -> Target:
+def _emulated(device: MatrixDevice) -> Target:
     def with_fp16_results() -> Multiply:
         return emulation(device.replace(accumulate=FP16, c_dtype=None, out_dtype=None))
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from tiletwin._timing.ipu.tile import TURN, WORKERS, Shape, waves, word_bytes
-from tiletwin._timing.model import Model, Parameters, Parts, ceil_div
+from tiletwin._timing.ipu.tile import TURN, WORKERS, TileShape, waves, word_bytes
+from tiletwin._timing.model import CostModel, Parameters, Parts, ceil_div
 
 PANEL_COLUMNS = 16
 PANEL_ROW_BYTES = 32
@@ -20,12 +20,12 @@ def _packed_crossings(rows: int) -> int:
     )
 
 
-def gemm_bytes(s: Shape) -> int:
+def gemm_bytes(s: TileShape) -> int:
     """Both operands and an FP16 result."""
     return s.k * (s.rows + s.cols) * s.item_bytes + 2 * s.rows * s.cols
 
 
-def _gemm(s: Shape, p: Parameters) -> Parts:
+def _gemm(s: TileShape, p: Parameters) -> Parts:
     depth = PANEL_ROW_BYTES // s.item_bytes
     groups = ceil_div(s.cols, PANEL_COLUMNS)
     panels = groups * ceil_div(s.k, depth)
@@ -52,16 +52,16 @@ def _blocks_and_tail(count: int, block: float, pair: float) -> tuple[float, floa
     return longest, max(0.0, blocks // WORKERS * block + ceil_div(left, 2) * pair - longest)
 
 
-def _gelu(s: Shape, p: Parameters) -> Parts:
+def _gelu(s: TileShape, p: Parameters) -> Parts:
     blocks, tail = _blocks_and_tail(s.rows * s.cols, TURN * p["block_bundles"], TURN * p["pair_bundles"])
     return {"set-up": p["call"], "waves": blocks, "tail": tail}
 
 
-def in_quads(s: Shape) -> bool:
+def in_quads(s: TileShape) -> bool:
     return word_bytes(2 * s.cols, s.alignment) == 8
 
 
-def _bias_gelu(s: Shape, p: Parameters) -> Parts:
+def _bias_gelu(s: TileShape, p: Parameters) -> Parts:
     if in_quads(s):
         body, tail = waves(s.cols, 4) * TURN * p["quad_bundles"], 0.0
     else:
@@ -69,7 +69,7 @@ def _bias_gelu(s: Shape, p: Parameters) -> Parts:
     return {"set-up": p["call"] + s.rows * p["row"], "waves": s.rows * body, "tail": s.rows * tail}
 
 
-def _gelu_to_fp8(s: Shape, p: Parameters) -> Parts:
+def _gelu_to_fp8(s: TileShape, p: Parameters) -> Parts:
     return {
         "set-up": p["call"] + s.rows * p["row"],
         "waves": s.rows * waves(s.cols, 32) * TURN * p["panel_bundles"],
@@ -77,19 +77,19 @@ def _gelu_to_fp8(s: Shape, p: Parameters) -> Parts:
     }
 
 
-def _reduce(s: Shape, p: Parameters) -> Parts:
+def _reduce(s: TileShape, p: Parameters) -> Parts:
     step = p["step_bundles"] + (s.parts - 1) * p["partial_bundles"]
     return {"set-up": p["call"] + s.rows * p["launch"], "waves": s.rows * waves(s.cols, 8) * TURN * step}
 
 
-def add_path(s: Shape) -> tuple[str, int]:
+def add_path(s: TileShape) -> tuple[str, int]:
     """The loop, and the values that a step of it takes."""
     run = s.cols if "repeated" in s.variant else s.rows * s.cols
     values = word_bytes(2 * run, s.alignment) // 2
     return {4: "quad", 2: "pair", 1: "halfword"}[values], values
 
 
-def _add(s: Shape, p: Parameters) -> Parts:
+def _add(s: TileShape, p: Parameters) -> Parts:
     path, values = add_path(s)
     step = TURN * p[f"{path}_bundles"]
     if "repeated" in s.variant:
@@ -97,7 +97,7 @@ def _add(s: Shape, p: Parameters) -> Parts:
     return {"set-up": p["call"], "waves": waves(s.rows * s.cols, values) * step}
 
 
-def _layernorm(s: Shape, p: Parameters) -> Parts:
+def _layernorm(s: TileShape, p: Parameters) -> Parts:
     """Whichever passes the kernel has parameters for."""
     merging = (s.parts - 1) * TURN * p.get("merge_bundles", 0)
     parts = {"set-up": p["call"] + s.rows * (p["row"] + merging)}
@@ -107,7 +107,7 @@ def _layernorm(s: Shape, p: Parameters) -> Parts:
     return parts
 
 
-def _softmax(s: Shape, p: Parameters) -> Parts:
+def _softmax(s: TileShape, p: Parameters) -> Parts:
     segments = _SOFTMAX_SEGMENTS if "split" in s.variant else 1
     block = TURN * p["block_bundles"]
     longest = ceil_div(ceil_div(s.cols, 16), segments)
@@ -123,9 +123,13 @@ def _softmax(s: Shape, p: Parameters) -> Parts:
     }
 
 
-def model(name: str, price: Callable[[Shape, Parameters], Parts], counted: Parameters, **guessed: float) -> Model:
+def model(
+    name: str, price: Callable[[TileShape, Parameters], Parts], counted: Parameters, **guessed: float
+) -> CostModel:
     """`counted` holds the published counts. The rest start from a round figure, and are left to the fit."""
-    return Model(name, price, {key: float(value) for key, value in (guessed | dict(counted)).items()}, tuple(counted))
+    return CostModel(
+        name, price, {key: float(value) for key, value in (guessed | dict(counted)).items()}, tuple(counted)
+    )
 
 
 GEMM = model(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tiletwin._timing.model import Model, Parameters, Parts
+from tiletwin._timing.model import CostModel, Parameters, Parts
 
 
 class Traffic(NamedTuple):
@@ -26,4 +26,4 @@ def _price(traffic: Traffic, p: Parameters) -> Parts:
     }
 
 
-EXCHANGE = Model("exchange", _price, {"bytes_per_cycle": 4.0, "barrier": 600.0, "gather": 2000.0}, noise=0.01)
+EXCHANGE = CostModel("exchange", _price, {"bytes_per_cycle": 4.0, "barrier": 600.0, "gather": 2000.0}, noise=0.01)

@@ -4,15 +4,15 @@ import functools
 import re
 from typing import NamedTuple
 
-from tiletwin._devices.ipu import IpuDevice
 from tiletwin._devices.settings import one_of, word
 from tiletwin._errors import DeviceError, InputError, NotModelledError, unknown
+from tiletwin._families.ipu.device import IpuDevice
 from tiletwin._formats.catalogue import find_format, is_format
 from tiletwin._timing.calibration import read_revision
 from tiletwin._timing.ipu import arithmetic, movement
-from tiletwin._timing.ipu.tile import HERTZ, TENSOR_BYTES, Shape
+from tiletwin._timing.ipu.tile import HERTZ, TENSOR_BYTES, TileShape
 from tiletwin._timing.keywords import Keywords, extent
-from tiletwin._timing.model import Job, Model
+from tiletwin._timing.model import CostModel, Job
 
 CARD = "ipu21"
 _TO_FP8 = "f16_to_f8"
@@ -24,8 +24,8 @@ _GAP = (
 )
 
 
-class Kernel(NamedTuple):
-    models: dict[str, Model]
+class IpuKernel(NamedTuple):
+    models: dict[str, CostModel]
     """By format. The first is the default."""
     variants: tuple[tuple[str, ...], ...] = ()
     """Groups of words, one of each at most. The first of a group is its default."""
@@ -33,37 +33,37 @@ class Kernel(NamedTuple):
     """Besides rows and cols."""
 
 
-def _any_size(model: Model) -> dict[str, Model]:
+def _any_size(model: CostModel) -> dict[str, CostModel]:
     return dict.fromkeys(("u64", "u32", "u16", "u8", "f32", "f16", "f8"), model)
 
 
-_GEMM = Kernel(dict.fromkeys(("f16", "f8"), arithmetic.GEMM), (("interleaved", "standard"),), ("k",))
+_GEMM = IpuKernel(dict.fromkeys(("f16", "f8"), arithmetic.GEMM), (("interleaved", "standard"),), ("k",))
 _FP8_LAYOUTS = (("linear", "packed"),)
 _PADDED = ("matrices", "padded_rows", "padded_cols")
 KERNELS = {
     "gemm": _GEMM,
     "gemm_packed_out": _GEMM,
-    "gelu": Kernel({"f16": arithmetic.GELU, _TO_FP8: arithmetic.GELU_TO_FP8}, _FP8_LAYOUTS, ("padded_cols",)),
-    "bias_gelu": Kernel(
+    "gelu": IpuKernel({"f16": arithmetic.GELU, _TO_FP8: arithmetic.GELU_TO_FP8}, _FP8_LAYOUTS, ("padded_cols",)),
+    "bias_gelu": IpuKernel(
         {"f16": arithmetic.BIAS_GELU, _TO_FP8: arithmetic.BIAS_GELU_TO_FP8}, _FP8_LAYOUTS, ("padded_cols",)
     ),
-    "reduce_add": Kernel({"f16": arithmetic.REDUCE}, (), ("parts",)),
-    "add": Kernel({"f16": arithmetic.ADD}, (("dense", "repeated"),)),
-    "layernorm": Kernel({"f16": arithmetic.LAYERNORM, _TO_FP8: arithmetic.LAYERNORM_TO_FP8}, _FP8_LAYOUTS),
-    "add_layernorm": Kernel({"f16": arithmetic.ADD_LAYERNORM}),
-    "moments": Kernel({"f16": arithmetic.MOMENTS}),
-    "add_moments": Kernel({"f16": arithmetic.ADD_MOMENTS}),
-    "apply": Kernel({"f16": arithmetic.APPLY}, (), ("parts",)),
-    "softmax": Kernel({"f16": arithmetic.SOFTMAX}, (("whole", "split"),), ("padded_cols",)),
-    "cast": Kernel(
+    "reduce_add": IpuKernel({"f16": arithmetic.REDUCE}, (), ("parts",)),
+    "add": IpuKernel({"f16": arithmetic.ADD}, (("dense", "repeated"),)),
+    "layernorm": IpuKernel({"f16": arithmetic.LAYERNORM, _TO_FP8: arithmetic.LAYERNORM_TO_FP8}, _FP8_LAYOUTS),
+    "add_layernorm": IpuKernel({"f16": arithmetic.ADD_LAYERNORM}),
+    "moments": IpuKernel({"f16": arithmetic.MOMENTS}),
+    "add_moments": IpuKernel({"f16": arithmetic.ADD_MOMENTS}),
+    "apply": IpuKernel({"f16": arithmetic.APPLY}, (), ("parts",)),
+    "softmax": IpuKernel({"f16": arithmetic.SOFTMAX}, (("whole", "split"),), ("padded_cols",)),
+    "cast": IpuKernel(
         {_TO_FP8: movement.CAST},
         (("linear", "amp_left"), ("disjoint", "shifted", "shared"), ("standard", "interleaved")),
         ("chunks",),
     ),
-    "pack": Kernel(dict.fromkeys(("f16", "f8"), movement.PACK), (("amp_left", "coefficient"),), _PADDED),
-    "unpack": Kernel({"f16": movement.UNPACK}, (("transposed",),), _PADDED),
-    "fill": Kernel(_any_size(movement.FILL), (("zero",),)),
-    "copy": Kernel(_any_size(movement.COPY), (("dense", "strided"),)),
+    "pack": IpuKernel(dict.fromkeys(("f16", "f8"), movement.PACK), (("amp_left", "coefficient"),), _PADDED),
+    "unpack": IpuKernel({"f16": movement.UNPACK}, (("transposed",),), _PADDED),
+    "fill": IpuKernel(_any_size(movement.FILL), (("zero",),)),
+    "copy": IpuKernel(_any_size(movement.COPY), (("dense", "strided"),)),
 }
 _ALIASES = {"matmul": "gemm", "reduce": "reduce_add", "layer_norm": "layernorm"}
 _inputs, _alignment = one_of("constant", "varied"), one_of("2", "4", "8")
@@ -97,7 +97,7 @@ def _variant(name: str, text: str) -> tuple[frozenset[str], int]:
     return frozenset(words), min(offset & -offset or 8, 8)
 
 
-def _paths(model: Model, s: Shape) -> list[str]:
+def _paths(model: CostModel, s: TileShape) -> list[str]:
     """The loops that the shape itself selects."""
     if model is arithmetic.ADD:
         return [f"the {arithmetic.add_path(s)[0]} loop"]
@@ -112,7 +112,7 @@ def _paths(model: Model, s: Shape) -> list[str]:
     return []
 
 
-def _find(name: str, dtype: str | None, device: IpuDevice) -> tuple[str, Model]:
+def _find(name: str, dtype: str | None, device: IpuDevice) -> tuple[str, CostModel]:
     models = KERNELS[name].models
     if dtype is None:
         dtype = read_dtype(device.dtype) if device.dtype else next(iter(models))
@@ -123,7 +123,7 @@ def _find(name: str, dtype: str | None, device: IpuDevice) -> tuple[str, Model]:
     return dtype, models[dtype]
 
 
-def _shape(name: str, dtype: str, keywords: Keywords) -> tuple[Shape, dict[str, int]]:
+def _shape(name: str, dtype: str, keywords: Keywords) -> tuple[TileShape, dict[str, int]]:
     variant, alignment = keywords.take(lambda text: _variant(name, word(text)), "variant") or _variant(name, "")
     alignment = int(keywords.take(lambda value: _alignment(extent(value)), "alignment") or alignment)
     if KERNELS[name] is _GEMM:
@@ -144,7 +144,7 @@ def _shape(name: str, dtype: str, keywords: Keywords) -> tuple[Shape, dict[str, 
     if dtype in ("u32", "u16", "u8"):
         alignment = min(alignment, _ITEM_BYTES[dtype])
     sizes = {"chunks": chunks, **extents}
-    return Shape(**sizes, item_bytes=_ITEM_BYTES[dtype], alignment=alignment, variant=variant), extents
+    return TileShape(**sizes, item_bytes=_ITEM_BYTES[dtype], alignment=alignment, variant=variant), extents
 
 
 def job(device: IpuDevice, keywords: Keywords) -> Job:

@@ -1,22 +1,22 @@
 """The IPU21 kernels that move or convert data. A parameter is in cycles, unless its name says bundles."""
 
 from tiletwin._timing.ipu.arithmetic import PANEL_ROW_BYTES, model
-from tiletwin._timing.ipu.tile import TURN, Shape, waves, word_bytes
+from tiletwin._timing.ipu.tile import TURN, TileShape, waves, word_bytes
 from tiletwin._timing.model import Parameters, Parts, ceil_div
 
 _ROWS_TO_PIPELINE = 16
 
 
-def _fill(s: Shape, p: Parameters) -> Parts:
+def _fill(s: TileShape, p: Parameters) -> Parts:
     return {"set-up": p["call"], "waves": waves(s.rows * s.cols * s.item_bytes, 8) * TURN * p["store_bundles"]}
 
 
-def copy_word(s: Shape) -> int:
+def copy_word(s: TileShape) -> int:
     run = s.cols if "strided" in s.variant else s.rows * s.cols
     return word_bytes(run * s.item_bytes, s.alignment)
 
 
-def _copy(s: Shape, p: Parameters) -> Parts:
+def _copy(s: TileShape, p: Parameters) -> Parts:
     word = copy_word(s)
     if "strided" in s.variant:
         row = p["row_bundles"] + s.cols * s.item_bytes // word * p["word_bundles"]
@@ -27,7 +27,7 @@ def _copy(s: Shape, p: Parameters) -> Parts:
     return {"set-up": p["call"], "supervisor loop": words * p["element_32" if word == 4 else "element_16"]}
 
 
-def _cast(s: Shape, p: Parameters) -> Parts:
+def _cast(s: TileShape, p: Parameters) -> Parts:
     shared, launches = "shared" in s.variant, s.chunks * p["launch"]
     if "amp_left" not in s.variant:
         step = p["shared_bundles" if shared else "linear_bundles"]
@@ -37,7 +37,7 @@ def _cast(s: Shape, p: Parameters) -> Parts:
     return {"set-up": p["panel_call"] + launches + panels * p["panel"], "waves": panels * rows * TURN * step}
 
 
-def _pack(s: Shape, p: Parameters) -> Parts:
+def _pack(s: TileShape, p: Parameters) -> Parts:
     size = s.cols * s.item_bytes
     full, tail = divmod(size, PANEL_ROW_BYTES)
     panels = ceil_div(max(s.cols, s.padded_cols) * s.item_bytes, PANEL_ROW_BYTES)
@@ -59,11 +59,11 @@ def _pack(s: Shape, p: Parameters) -> Parts:
     }
 
 
-def is_guarded(s: Shape) -> bool:
+def is_guarded(s: TileShape) -> bool:
     return s.padded_rows > s.rows or s.padded_cols > s.cols or bool(s.rows % 2 or s.cols % 2)
 
 
-def _unpack(s: Shape, p: Parameters) -> Parts:
+def _unpack(s: TileShape, p: Parameters) -> Parts:
     pairs = s.matrices * waves(max(s.rows, s.padded_rows), 2)
     turns = pairs * ceil_div(max(s.cols, s.padded_cols), 2) * TURN
     return {

@@ -12,7 +12,7 @@ TURN = 6
 """Cycles between two bundles of one worker."""
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     rows: int
     cols: int
     k: int = 0

@@ -11,9 +11,9 @@ from tiletwin._timing.ipu.arithmetic import GELU, GEMM, PANEL_COLUMNS, PANEL_ROW
 from tiletwin._timing.ipu.exchange import EXCHANGE, Traffic
 from tiletwin._timing.ipu.kernels import CARD
 from tiletwin._timing.ipu.movement import CAST
-from tiletwin._timing.ipu.tile import HERTZ, TENSOR_BYTES, TILES, Shape
+from tiletwin._timing.ipu.tile import HERTZ, TENSOR_BYTES, TILES, TileShape
 from tiletwin._timing.keywords import Keywords, extent, listed
-from tiletwin._timing.model import Model, Parts, ceil_div
+from tiletwin._timing.model import CostModel, Parts, ceil_div
 from tiletwin._timing.planning.space import Layer, Rejected, Space
 
 EXCHANGE_TABLE_BYTES = 32 * 1024
@@ -75,7 +75,7 @@ class IpuSpace(Space[Grid]):
         self.resident = EXCHANGE_TABLE_BYTES + ceil_div(weights, tiles)
 
         @functools.cache
-        def kernel(model: Model, shape: Shape) -> float:
+        def kernel(model: CostModel, shape: TileShape) -> float:
             return sum(model.price(shape, calibration.find(CARD, model, revision).parameters).values())
 
         @functools.cache
@@ -90,10 +90,10 @@ class IpuSpace(Space[Grid]):
         _, m, k, n = self.layers[index]
         return m, ceil_div(n, PANEL_COLUMNS), ceil_div(k * self.item_bytes, PANEL_ROW_BYTES)
 
-    def _block(self, index: int, grid: Grid) -> Shape:
+    def _block(self, index: int, grid: Grid) -> TileShape:
         rows, columns, depth = map(ceil_div, self._units(index), grid[:3])
         k = depth * PANEL_ROW_BYTES // self.item_bytes
-        return Shape(rows, columns * PANEL_COLUMNS, k, item_bytes=self.item_bytes)
+        return TileShape(rows, columns * PANEL_COLUMNS, k, item_bytes=self.item_bytes)
 
     def floor(self, index: int, choice: Grid) -> float:
         """Every partial in one exchange, the input at its narrowest, and no cast on this side of the link."""
@@ -147,7 +147,7 @@ class IpuSpace(Space[Grid]):
         received = arriving * exchanged + weights * (grid.row_parts > 1)
         phases = {"redistribute" if index else "spread": Traffic(received, int(received > 0), 0)}
         if grid.cast == "late":
-            phases["late cast"] = computing(self.kernel(CAST, Shape(block.rows, block.k, variant=_AMP_LEFT)))
+            phases["late cast"] = computing(self.kernel(CAST, TileShape(block.rows, block.k, variant=_AMP_LEFT)))
         phases["gemm"] = computing(self.kernel(GEMM, block))
 
         share = 8 * ceil_div(block.rows * block.cols, 8 * grid.k_parts)
@@ -155,11 +155,11 @@ class IpuSpace(Space[Grid]):
             full, rest = divmod(remote, grid.batch)
             batches = [grid.batch] * full + [rest] * bool(rest)
             phases["gather"] = Traffic(2 * share * remote, len(batches), len(batches))
-            phases["reduce"] = computing(sum(self.kernel(REDUCE, Shape(1, share, parts=n + 1)) for n in batches))
+            phases["reduce"] = computing(sum(self.kernel(REDUCE, TileShape(1, share, parts=n + 1)) for n in batches))
         if feeds_next:
-            phases["gelu"] = computing(self.kernel(GELU, Shape(1, share)))
+            phases["gelu"] = computing(self.kernel(GELU, TileShape(1, share)))
             if link == "early":
-                phases["early cast"] = computing(self.kernel(CAST, Shape(1, share)))
+                phases["early cast"] = computing(self.kernel(CAST, TileShape(1, share)))
 
         _, m, k, _ = self.layers[index]
         source = ceil_div(2 * m * k, self.tiles) * exchanged

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tiletwin._devices.base import Device
-from tiletwin._devices.ipu import IpuDevice
 from tiletwin._devices.settings import one_of, word
-from tiletwin._devices.tensix import TensixDevice
 from tiletwin._errors import DeviceError, InputError, NotModelledError, unknown
+from tiletwin._families.ipu.device import IpuDevice
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._timing.calibration import Calibration, read_revision
 from tiletwin._timing.ipu.kernels import read_dtype
 from tiletwin._timing.ipu.tile import TENSOR_BYTES, TILES

@@ -36,7 +36,7 @@ class Trace(Record):
 
 
 @dataclass(frozen=True)
-class Change(Record):
+class Replanning(Record):
     """Each calibration's choice, priced by the new one."""
 
     old_choice: Plan
@@ -69,7 +69,7 @@ def price_plan(space: Space[Choice], choices: Sequence[Choice]) -> Plan:
     return Plan(_JOIN.join(map(str, choices)), cycles, cycles / space.hertz, peak, phases)
 
 
-class Search(Generic[Choice]):
+class PlanSearch(Generic[Choice]):
     """Branch and bound. Each layer keeps its best choices for each link, and the best plans are among their pairs."""
 
     def __init__(self, space: Space[Choice], keep: int) -> None:
@@ -144,10 +144,10 @@ class Search(Generic[Choice]):
         )
 
 
-def change(old: Search[Choice], new: Search[Choice]) -> Change:
+def change(old: PlanSearch[Choice], new: PlanSearch[Choice]) -> Replanning:
     before, after = price_plan(new.space, parse_plan(new.space, old.plans[0].plan)), new.plans[0]
     doubted = price_plan(old.space, parse_plan(old.space, after.plan))
-    return Change(
+    return Replanning(
         old_choice=before,
         new_choice=after,
         predicted_gain=1 - after.cycles / before.cycles,

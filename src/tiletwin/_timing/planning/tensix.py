@@ -6,14 +6,14 @@ from operator import mul
 from typing import NamedTuple
 
 from tiletwin._devices.settings import parse_list
-from tiletwin._devices.tensix import TensixDevice
 from tiletwin._errors import InputError
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._timing import tensix
 from tiletwin._timing.calibration import Calibration
 from tiletwin._timing.keywords import Keywords
 from tiletwin._timing.model import Parts
 from tiletwin._timing.planning.space import Layer, Rejected, Space
-from tiletwin._timing.tensix_matmul import MATMUL, Blocks, Shape
+from tiletwin._timing.tensix_matmul import MATMUL, Blocks, TensixShape
 
 _PLACES = ("L1", "DRAM")
 _ALL_DRAM = ("DRAM", "DRAM", "DRAM")
@@ -61,7 +61,7 @@ class TensixSpace(Space[Placement]):
             *["GeLU is taken as fused into the first matmul, and is not priced."] * (len(layers) > 1),
         )
 
-    def _whole(self, index: int, memory: tensix.Memory) -> Shape:
+    def _whole(self, index: int, memory: tensix.Memory) -> TensixShape:
         _, m, k, n = self.layers[index]
         return tensix.layout(self.device, m, k, n, self.grid, memory)
 

@@ -9,8 +9,8 @@ from tiletwin._arrays import Array, padded
 from tiletwin._formats.cast import cast, widen
 from tiletwin._formats.catalogue import BF16, FP16, FP32, TF32, Format, Rounding
 from tiletwin._formats.rounding import round_significand, round_to_format
-from tiletwin._formats.tensix import FACE, SharedExponent, TileFormat
-from tiletwin._simd import Buffer, Kernel, LaneKernel, Program, Value, minimum, where
+from tiletwin._formats.tile_formats import FACE, SharedExponent, TileFormat
+from tiletwin._simd import Buffer, CompiledKernel, Emitter, LaneKernel, Value, minimum, where
 
 EXPONENT_FIELD = 0x7F800000
 SIGN_BIT = -(2**31)
@@ -89,12 +89,12 @@ class _AddInMemory(LaneKernel):
 
 
 @dataclass(frozen=True)
-class _Encode(Kernel):
+class _Encode(CompiledKernel):
     fmt: SharedExponent
     route: Route
     dst: Format
 
-    def emit(self, program: Program, source: Buffer, exponents: Buffer, codes: Buffer) -> None:
+    def emit(self, program: Emitter, source: Buffer, exponents: Buffer, codes: Buffer) -> None:
         bits = self.fmt.magnitude_bits
         with program.loop(0, exponents.shape[0]) as block:
             x = self._first_stage((source.start + block * FACE).load(FACE)).bits
@@ -119,10 +119,10 @@ class _Encode(Kernel):
 
 
 @dataclass(frozen=True)
-class _Decode(Kernel):
+class _Decode(CompiledKernel):
     fmt: SharedExponent
 
-    def emit(self, program: Program, exponents: Buffer, codes: Buffer, target: Buffer) -> None:
+    def emit(self, program: Emitter, exponents: Buffer, codes: Buffer, target: Buffer) -> None:
         bits = self.fmt.magnitude_bits
         with program.loop(0, exponents.shape[0]) as block:
             code = (codes.start + block * FACE).load(FACE).astype(np.int32)

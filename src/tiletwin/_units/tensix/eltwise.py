@@ -7,7 +7,7 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._formats.catalogue import FP16, FP32
-from tiletwin._simd import Guard, LaneKernel, Program, Value, Variable
+from tiletwin._simd import Emitter, Guard, LaneKernel, Value, Variable
 from tiletwin._units.tensix import general, quick
 from tiletwin._units.tensix.matrix_unit import MatrixUnit
 
@@ -20,7 +20,7 @@ class _Eltwise(LaneKernel):
     operation: Operation
 
     def compute(self, srca: Value, srcb: Value, start: Value | None = None) -> Value:
-        unit, program = self.unit, Program(srca.builder)
+        unit, program = self.unit, Emitter(srca.builder)
         if start is not None or not unit.is_real or unit.fp16_sources or np.float64 in (srca.dtype, srcb.dtype):
             return self._general(srca, srcb, start)
         if self.operation == "mul":
@@ -41,7 +41,7 @@ class _Eltwise(LaneKernel):
 
 
 @dataclass(frozen=True)
-class _Decode(LaneKernel):
+class _DecodeSource(LaneKernel):
     fp16: bool
 
     def compute(self, x: Value) -> Value:
@@ -51,7 +51,7 @@ class _Decode(LaneKernel):
 def eltwise(unit: MatrixUnit, operation: Operation, srca: Array, srcb: Array, *dst: Array) -> Array:
     """Dst after the instruction. It starts from zero unless it is given."""
     if 8 in (srca.itemsize, srcb.itemsize) or not unit.is_real:  # one kernel then serves every mix of types
-        srca, srcb = (_Decode(unit.fp16_sources).apply(np.float64, x) for x in (srca, srcb))
+        srca, srcb = (_DecodeSource(unit.fp16_sources).apply(np.float64, x) for x in (srca, srcb))
     return _Eltwise.of(unit, operation).apply(np.float64 if unit.exact_round else np.float32, srca, srcb, *dst)
 
 

@@ -27,7 +27,7 @@ class Source(NamedTuple):
     slices: tuple[Value, Value]
 
 
-class Term(NamedTuple):
+class LaneTerm(NamedTuple):
     value: Value
     top: Value
 
@@ -106,14 +106,14 @@ def spared(unit: MatrixUnit, a: Source, b: Source) -> Value | None:
     return a.value * b.value - a.stored * b.stored
 
 
-def term(unit: MatrixUnit, total: Value, top: Value, extra: Value | None = None) -> Term:
+def term(unit: MatrixUnit, total: Value, top: Value, extra: Value | None = None) -> LaneTerm:
     """A term whose exponent is below Dst's range is dropped whole."""
     if not unit.exact_round:
         total = where(top < 2.0**unit.dst.emin, 0.0, total)
-    return Term(total if extra is None else total + extra, top)
+    return LaneTerm(total if extra is None else total + extra, top)
 
 
-def accumulate(unit: MatrixUnit, terms: Sequence[Term], dst: Value) -> Value:
+def accumulate(unit: MatrixUnit, terms: Sequence[LaneTerm], dst: Value) -> Value:
     if unit.exact_round:
         return reduce(Value.__add__, (x.value for x in terms), dst)
     top = reduce(larger_size, (x.top for x in terms), binade(dst))

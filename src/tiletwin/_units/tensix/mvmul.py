@@ -15,14 +15,14 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._formats.catalogue import FP16, FP32
 from tiletwin._formats.rounding import larger_size, power_of_two
-from tiletwin._formats.tensix import FACE, TILE
+from tiletwin._formats.tile_formats import FACE, TILE
 from tiletwin._simd import (
     Buffer,
+    CompiledKernel,
+    Emitter,
     Guard,
     Index,
-    Kernel,
     Pointer,
-    Program,
     Value,
     Variable,
     maximum,
@@ -54,7 +54,7 @@ class Schedule:
 class _Staged:
     """A stretch of one operand, cut into its two slices, beside its exponents."""
 
-    def __init__(self, program: Program, unit: MatrixUnit, register: int, width: int) -> None:
+    def __init__(self, program: Emitter, unit: MatrixUnit, register: int, width: int) -> None:
         self.unit, self.register, self.width = unit, register, width
         self.slices = program.scratch(np.float32, 2 * STRETCH * width)
         self.exponents = program.scratch(np.int16 if width > 1 else np.int32, STRETCH * width)
@@ -86,7 +86,7 @@ class _Staged:
 
 
 class _Quick:
-    def __init__(self, program: Program, schedule: Schedule) -> None:
+    def __init__(self, program: Emitter, schedule: Schedule) -> None:
         self.program, self.unit, self.step = program, schedule.unit, schedule.step
         self.scalars = _Staged(program, self.unit, schedule.registers[0], 1)
         self.lanes = _Staged(program, self.unit, schedule.registers[1], PANEL)
@@ -137,11 +137,13 @@ class _Quick:
             for i in range(first, first + GROUP):
                 total = multiply_add((scalars + i).load(), (lanes + i * PANEL).load(PANEL), total)
             total -= start
-            terms.append(general.Term(where(top < 2.0**FP16.emin, 0.0, total) if self.unit.dst == FP16 else total, top))
+            terms.append(
+                general.LaneTerm(where(top < 2.0**FP16.emin, 0.0, total) if self.unit.dst == FP16 else total, top)
+            )
         return quick.accumulate(self.unit, terms, dst, guard)
 
 
-def _general_step(program: Program, schedule: Schedule, row: Pointer, panel: Pointer, dst: Value) -> Value:
+def _general_step(program: Emitter, schedule: Schedule, row: Pointer, panel: Pointer, dst: Value) -> Value:
     """`schedule.step` values of K, in every phase."""
     unit, lanes = schedule.unit, dst.lanes
     phases, groups = unit.phases, schedule.step // GROUP
@@ -177,17 +179,17 @@ def _general_step(program: Program, schedule: Schedule, row: Pointer, panel: Poi
     def instruction(dst: Value, number: Value) -> Value:
         places = [(number + i) * lanes for i in range(2)]
         return general.accumulate(
-            unit, [general.Term((totals + i).load(lanes), (tops + i).load(lanes)) for i in places], dst
+            unit, [general.LaneTerm((totals + i).load(lanes), (tops + i).load(lanes)) for i in places], dst
         )
 
     return program.fold(dst, 0, len(phases) * groups, 2, instruction)
 
 
 @dataclass(frozen=True)
-class _Mvmul(Kernel):
+class _Mvmul(CompiledKernel):
     schedule: Schedule
 
-    def emit(self, program: Program, a: Buffer, b: Buffer, acc: Buffer) -> None:
+    def emit(self, program: Emitter, a: Buffer, b: Buffer, acc: Buffer) -> None:
         is_quick = self.schedule.unit.is_real and np.float64 not in (a.start.dtype, b.start.dtype, acc.start.dtype)
         form = _Quick(program, self.schedule) if is_quick else None
         batches, rows, depth = a.shape
@@ -211,7 +213,7 @@ class _Mvmul(Kernel):
                 with program.when(remains, likely=not form):
                     self._general(program, scalars, lanes, length, slot)
 
-    def _general(self, program: Program, row: Pointer, panel: Pointer, length: Value, slot: Pointer) -> None:
+    def _general(self, program: Emitter, row: Pointer, panel: Pointer, length: Value, slot: Pointer) -> None:
         schedule, lanes = self.schedule, 8
         with program.loop(0, PANEL, lanes) as column:
 

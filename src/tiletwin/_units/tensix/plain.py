@@ -19,7 +19,7 @@ class Datum(NamedTuple):
     significand: int
 
 
-class Term(NamedTuple):
+class GroupTerm(NamedTuple):
     """Worth `value * 2^(exponent - 23)` under Dst's bias."""
 
     value: int
@@ -47,25 +47,25 @@ def _source(unit: MatrixUnit, word: int) -> Datum:
     return _fields(word, 5, 10) if unit.fp16_sources else _fields(word >> 13, 8, 10)
 
 
-def _product(unit: MatrixUnit, srca: int, srcb: int, phase: int) -> Term:
+def _product(unit: MatrixUnit, srca: int, srcb: int, phase: int) -> GroupTerm:
     a, b = _source(unit, srca), _source(unit, srcb)
     a_slice = a.significand >> 1 & 31 if phase & 1 else a.significand >> 6
     b_slice = (b.significand & 15) << 3 if phase & 2 else b.significand >> 4
     bias = (97 if unit.dst == FP32 else -15) if unit.fp16_sources else -127
     offset = bias - (0, 5, 7, 12)[phase]
     if a.exponent == 0 or b.exponent == 0:
-        return Term(0, max(offset, 0))
-    return Term(a.sign * b.sign * a_slice * b_slice, a.exponent + b.exponent + offset)
+        return GroupTerm(0, max(offset, 0))
+    return GroupTerm(a.sign * b.sign * a_slice * b_slice, a.exponent + b.exponent + offset)
 
 
-def _aligned_sum(parts: Sequence[Term]) -> Term:
+def _aligned_sum(parts: Sequence[GroupTerm]) -> GroupTerm:
     top = max(part.exponent for part in parts)
     if top <= 0:
-        return Term(0, 0)
-    return Term(sum(away(part.value, top - part.exponent) for part in parts) << 13, top)
+        return GroupTerm(0, 0)
+    return GroupTerm(sum(away(part.value, top - part.exponent) for part in parts) << 13, top)
 
 
-def accumulate(unit: MatrixUnit, terms: Sequence[Term], dst: int) -> int:
+def accumulate(unit: MatrixUnit, terms: Sequence[GroupTerm], dst: int) -> int:
     exponent_bits, fraction_bits = (5 if unit.dst == FP16 else 8), unit.dst.fraction_bits
     old = _fields(dst, exponent_bits, fraction_bits)
     top = max(old.exponent, *(term.exponent for term in terms))
@@ -106,9 +106,11 @@ def elwmul(unit: MatrixUnit, srca: int, srcb: int, dst: int = 0) -> int:
 def elwadd(unit: MatrixUnit, srca: int, srcb: int, dst: int = 0, sign: int = 1) -> int:
     """ELWSUB with `sign = -1`."""
     a, b = _source(unit, srca), _source(unit, srcb)
-    term = _aligned_sum([Term(a.sign * a.significand, a.exponent), Term(sign * b.sign * b.significand, b.exponent)])
+    term = _aligned_sum(
+        [GroupTerm(a.sign * a.significand, a.exponent), GroupTerm(sign * b.sign * b.significand, b.exponent)]
+    )
     if unit.fp16_sources and unit.dst == FP32:
-        term = Term(term.value, term.exponent + 112 if term.exponent else 97)
+        term = GroupTerm(term.value, term.exponent + 112 if term.exponent else 97)
     return accumulate(unit, [term], dst)
 
 
@@ -122,7 +124,7 @@ def _sticky(value: int, shift: int) -> int:
     return value >> shift | (value & ((1 << shift) - 1) != 0)
 
 
-def _mad_sum(product: Term, addend: Term, wormhole: bool) -> int:
+def _mad_sum(product: GroupTerm, addend: GroupTerm, wormhole: bool) -> int:
     """Both are signed, with 26 fraction bits."""
     top = max(product.exponent, addend.exponent)
     total = 0
@@ -154,8 +156,8 @@ def sfpmad(x: int, y: int, z: int, wormhole: bool) -> int:
     a, b, c = (_fields(word, 8, 23) for word in (x, y, z))
     a_nan, b_nan, c_nan = (word & 0x7FFFFFFF > INFINITY for word in (x, y, z))
     sign = a.sign * b.sign
-    product = Term(sign * _sticky(a.significand * b.significand, 20), a.exponent + b.exponent - 127)
-    addend = Term(c.sign * c.significand * 8, c.exponent)
+    product = GroupTerm(sign * _sticky(a.significand * b.significand, 20), a.exponent + b.exponent - 127)
+    addend = GroupTerm(c.sign * c.significand * 8, c.exponent)
     vanishes = product.value == 0 or product.exponent < 0
 
     infinite = 255 in (a.exponent, b.exponent)
@@ -165,7 +167,7 @@ def sfpmad(x: int, y: int, z: int, wormhole: bool) -> int:
     if invalid or c_nan:
         if not wormhole:
             return 0x7FC00000
-        capped = Term(0, 0) if vanishes else Term(product.value, min(product.exponent, 255))
+        capped = GroupTerm(0, 0) if vanishes else GroupTerm(product.value, min(product.exponent, 255))
         payload = _mad_sum(capped, addend, wormhole) & 0x7FFFFF
         return ((sign if invalid else c.sign) < 0) << 31 | 0x7F800001 | payload
     if c.exponent == 255:

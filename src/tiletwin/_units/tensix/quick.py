@@ -8,7 +8,7 @@ import numpy as np
 from tiletwin._formats.catalogue import FP16, FP32
 from tiletwin._formats.rounding import binade, larger_size, round_significand, scaled_inverse
 from tiletwin._simd import Guard, Value, multiply_add, where
-from tiletwin._units.tensix.general import Term, dropped_bits
+from tiletwin._units.tensix.general import LaneTerm, dropped_bits
 from tiletwin._units.tensix.matrix_unit import HIGH_BITS, SOURCE_BITS, MatrixUnit
 
 OFF_THE_TIE = 1 + 2.0**-13
@@ -28,7 +28,7 @@ def slices(unit: MatrixUnit, x: Value, register: int) -> tuple[Value, Value]:
     return high, round_significand(x, unit.multiplied_bits[register], "truncate") - high
 
 
-def accumulate(unit: MatrixUnit, terms: Sequence[Term], dst: Value, guard: Guard) -> Value:
+def accumulate(unit: MatrixUnit, terms: Sequence[LaneTerm], dst: Value, guard: Guard) -> Value:
     top = reduce(larger_size, (term.top for term in terms), binade(dst))
     add_to = _add_to_fp32 if unit.dst == FP32 else _add_to_16_bits
     return add_to(unit, [term.value for term in terms], dst, top, guard)
@@ -72,7 +72,7 @@ def multiply(unit: MatrixUnit, srca: Value, srcb: Value, guard: Guard) -> Value:
     top = larger_size(binade(srca) * binade(srcb), srca.like(2.0**ZERO_GROUP))
     dst = round_significand(products[0], unit.dst.fraction_bits, "nearest_away") + 0.0
     for phase in unit.phases[1:]:
-        dst = accumulate(unit, [Term(products[phase], top * 2.0 ** -dropped_bits(phase))], dst, guard)
+        dst = accumulate(unit, [LaneTerm(products[phase], top * 2.0 ** -dropped_bits(phase))], dst, guard)
     return dst
 
 

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from tiletwin._devices.mnemonics import parse_instruction
 from tiletwin._devices.settings import integer
+from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._formats.catalogue import FP16
 from tiletwin._probing.dots import Formats, Multiply
 from tiletwin._probing.targets.base import Target
 from tiletwin._probing.targets.cuda import driver
 from tiletwin._probing.targets.cuda.compiler import compile_cubin
-from tiletwin._probing.targets.cuda.instructions import Instruction, choose
+from tiletwin._probing.targets.cuda.instructions import PtxInstruction, choose
 from tiletwin._probing.targets.cuda.layouts import multiply
 from tiletwin._probing.targets.cuda.source import KERNEL_NAME, source
 
@@ -20,10 +20,10 @@ _CHIPS[120] = "rtx-blackwell"
 
 def cuda_target(formats: Formats, instruction: str | None, number: str) -> Target:
     wanted = parse_instruction(instruction) if instruction else None
-    card = driver.Card(integer(number or 0))
+    card = driver.CudaCard(integer(number or 0))
     chosen = choose(card.capability, formats, wanted and wanted.family, wanted and wanted.k)
 
-    def built(one: Instruction) -> Multiply:
+    def built(one: PtxInstruction) -> Multiply:
         cubin = compile_cubin(source(one, KERNEL_NAME), one.architecture(card.capability))
         return partial(multiply, one, partial(card.launch, card.load(cubin, KERNEL_NAME), one.threads))
 

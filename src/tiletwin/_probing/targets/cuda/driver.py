@@ -19,7 +19,7 @@ def load_library() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-class Card:
+class CudaCard:
     def __init__(self, number: int) -> None:
         try:
             self._library = load_library()

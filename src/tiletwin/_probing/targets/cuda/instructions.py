@@ -16,7 +16,7 @@ def ptx_type(fmt: Format) -> str:
 
 
 @dataclass(frozen=True)
-class Instruction:
+class PtxInstruction:
     family: str
     m: int
     n: int
@@ -49,7 +49,7 @@ class Instruction:
         return f"sm_{capability}{'a' if self.family == 'wgmma' else ''}"
 
 
-def instructions(capability: int) -> Iterator[Instruction]:
+def instructions(capability: int) -> Iterator[PtxInstruction]:
     """Those that a card has, the preferred ones first. A capability of 8.9 is written 89."""
     fp16 = [Formats(FP16, FP16, result) for result in (FP32, FP16)]
     fp8 = [Formats(*formats) for formats in product((E4M3, E5M2), (E4M3, E5M2), (FP32, FP16))]
@@ -73,10 +73,10 @@ def instructions(capability: int) -> Iterator[Instruction]:
     )
     for family, shape, every_formats, present in table:
         if present:
-            yield from (Instruction(family, *shape, formats) for formats in every_formats)
+            yield from (PtxInstruction(family, *shape, formats) for formats in every_formats)
 
 
-def choose(capability: int, formats: Formats, family: str | None, k: int | None) -> Instruction:
+def choose(capability: int, formats: Formats, family: str | None, k: int | None) -> PtxInstruction:
     present = list(instructions(capability))
     fitting = [one for one in present if one.formats == formats]
     for one in fitting:

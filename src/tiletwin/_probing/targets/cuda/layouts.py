@@ -10,7 +10,7 @@ import numpy as np
 
 from tiletwin._arrays import Array, padded
 from tiletwin._formats.catalogue import FP16, Format
-from tiletwin._probing.targets.cuda.instructions import Instruction
+from tiletwin._probing.targets.cuda.instructions import PtxInstruction
 
 Layout = tuple[Array, Array]
 Launch = Callable[[Array, Array, Array], Array]
@@ -38,7 +38,7 @@ def _in_quad_pair(thread: Array) -> Array:
     return np.asarray(thread % 4 + thread // 16 * 4)  # all four quad pairs are given the same tile
 
 
-def operand_layout(instruction: Instruction, rows: int, fmt: Format) -> Layout:
+def operand_layout(instruction: PtxInstruction, rows: int, fmt: Format) -> Layout:
     if instruction.family == "wmma":
         return _row_major(rows, instruction.k)
     if instruction.family == "wgmma":
@@ -53,7 +53,7 @@ def operand_layout(instruction: Instruction, rows: int, fmt: Format) -> Layout:
     return thread // 4 + 8 * down, (4 * along_k + thread % 4) * per_register + part
 
 
-def accumulator_layout(instruction: Instruction) -> Layout:
+def accumulator_layout(instruction: PtxInstruction) -> Layout:
     if instruction.family == "wmma":
         return _row_major(instruction.m, instruction.n)
     if instruction.is_quad_pair:
@@ -71,7 +71,7 @@ def _tiles(x: Array, rows: int, columns: int, fmt: Format) -> Array:
     return x.reshape(-1, rows, x.shape[1] // columns, columns).swapaxes(1, 2)
 
 
-def multiply(instruction: Instruction, launch: Launch, a: Array, b: Array, c: Array) -> Array:
+def multiply(instruction: PtxInstruction, launch: Launch, a: Array, b: Array, c: Array) -> Array:
     """`a @ b + c`, with k running in order through one accumulator."""
     m, n, k, formats = instruction.m, instruction.n, instruction.k, instruction.formats
     left = _tiles(a, m, k, formats.a)[..., *operand_layout(instruction, m, formats.a)]

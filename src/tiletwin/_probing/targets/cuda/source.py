@@ -6,7 +6,7 @@ A block of threads takes one tile of c through every step along k, in place. `la
 from typing import NamedTuple
 
 from tiletwin._formats.catalogue import FP16, FP32, FP64, Format
-from tiletwin._probing.targets.cuda.instructions import Instruction, ptx_type
+from tiletwin._probing.targets.cuda.instructions import PtxInstruction, ptx_type
 from tiletwin._probing.targets.cuda.layouts import LEADING_BYTES, STRIDE_BYTES, accumulator_layout, operand_layout
 
 KERNEL_NAME = "chain"
@@ -37,33 +37,33 @@ class _Fragment(NamedTuple):
         return f"for (int i = 0; i < {self.registers}; i++) {target} = {origin};"
 
 
-def _fragment(instruction: Instruction, name: str, fmt: Format, elements: int) -> _Fragment:
+def _fragment(instruction: PtxInstruction, name: str, fmt: Format, elements: int) -> _Fragment:
     kind, constraint = {FP64: ("double", "d"), FP32: ("float", "f")}.get(fmt, ("unsigned", "r"))
     words = elements * fmt.storage.itemsize // (8 if fmt == FP64 else 4)
     held_twice = instruction.family == "wmma" and fmt == FP16 and name != "c"
     return _Fragment(name, kind, constraint, words // instruction.threads * (1 + held_twice), words)
 
 
-def _register_step(instruction: Instruction, a: _Fragment, b: _Fragment, c: _Fragment) -> str:
+def _register_step(instruction: PtxInstruction, a: _Fragment, b: _Fragment, c: _Fragment) -> str:
     vectors = c.vector(0), a.vector(c.registers), b.vector(c.registers + a.registers), c.vector(0)
     text = f"{instruction.mnemonic} {', '.join(vectors)};"
     return f'asm volatile("{text}" : {c.operands("+")} : {a.operands()}, {b.operands()});'
 
 
-def _wmma_load(instruction: Instruction, x: _Fragment, fmt: Format) -> str:
+def _wmma_load(instruction: PtxInstruction, x: _Fragment, fmt: Format) -> str:
     order, stride = "col" if x.name == "b" else "row", instruction.n if x.name == "c" else instruction.k
     text = f"wmma.load.{x.name}.sync.aligned.{order}.{instruction.shape}.{ptx_type(fmt)} {x.vector(0)}"
     address = f"[%{x.registers}], %{x.registers + 1}"
     return f'asm volatile("{text}, {address};" : {x.operands("=")} : "l"({x.name}_tile), "r"({stride}) : "memory");'
 
 
-def _wmma_store(instruction: Instruction, c: _Fragment) -> str:
+def _wmma_store(instruction: PtxInstruction, c: _Fragment) -> str:
     text = f"wmma.store.d.sync.aligned.row.{instruction.shape}.{ptx_type(instruction.formats.accumulate)}"
     inputs = f'"l"(c_tile), "r"({instruction.n}), {c.operands()}'
     return f'asm volatile("{text} [%0], {c.vector(2)}, %1;" : : {inputs} : "memory");'
 
 
-def _wgmma_step(instruction: Instruction, a: _Fragment, b: _Fragment, c: _Fragment) -> list[str]:
+def _wgmma_step(instruction: PtxInstruction, a: _Fragment, b: _Fragment, c: _Fragment) -> list[str]:
     lines = []
     offsets = LEADING_BYTES >> 4 << 16 | STRIDE_BYTES >> 4 << 32
     for x in (a, b):
@@ -88,7 +88,7 @@ def _wgmma_step(instruction: Instruction, a: _Fragment, b: _Fragment, c: _Fragme
     ]
 
 
-def source(instruction: Instruction, name: str) -> str:
+def source(instruction: PtxInstruction, name: str) -> str:
     formats = instruction.formats
     a = _fragment(instruction, "a", formats.a, operand_layout(instruction, instruction.m, formats.a)[0].size)
     b = _fragment(instruction, "b", formats.b, operand_layout(instruction, instruction.n, formats.b)[0].size)

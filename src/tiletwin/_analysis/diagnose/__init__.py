@@ -1,0 +1,1 @@
+"""Is a card's output rounding, or a bug?"""

@@ -1,0 +1,192 @@
+"""Decides which elements of a dump rounding cannot explain, when no settings give its bits.
+
+Each element's error is measured against its own scale: how far it moves when the inputs are jiggled. An element is
+wrong if it lies beyond all that plausible settings give, or far beyond the rest of the dump. One that lies among
+exact ones is held to more: it must be what another order of summation could have left.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from tiletwin._analysis.diagnose.settings_search import Findings
+from tiletwin._analysis.problem import Problem
+from tiletwin._analysis.suspects import formats_holding
+from tiletwin._arrays import Array
+from tiletwin._families.tensix.device import TensixDevice
+from tiletwin._formats.catalogue import BF16, FP16, FP32, FP64
+from tiletwin._formats.tile_formats import FACE, SharedExponent
+from tiletwin._scoring.compare import differing, last_place
+from tiletwin._units.panels import SIDES, Side
+
+# How far an element may lie beyond the largest error seen in a sample, and beyond the dump's typical error.
+BEYOND_SAMPLE = 4
+BEYOND_TYPICAL = 25
+SPARSE = 0.05
+"""The share of differing elements up to which the rest count as exact."""
+_FP32_NOISE = 2.0**-22
+_EXAMINED = 8
+_FEW = 3
+
+
+def _normalised_squares(x: Array, side: Side) -> tuple[Array, Array]:
+    """float32 is enough for a scale, and twice as fast, once each row or column has been brought into range."""
+    peaks = np.abs(x).max(-1 - side, keepdims=True).astype(np.float64)
+    return np.square(x / np.where(peaks > 0, peaks, 1).astype(x.dtype), dtype=np.float32), peaks
+
+
+def scales(problem: Problem, result: Array) -> Array:
+    """The size that a relative error of 1, in the inputs and in the result, would have in each output."""
+    given = problem.arguments
+    if problem.kind == "matmul":
+        squares, unit = zip(*(_normalised_squares(problem.operand(side), side) for side in SIDES), strict=True)
+        products = np.sqrt(squares[0] @ squares[1]) * (unit[0] * unit[1])
+        moved = np.hypot(products.reshape(problem.result_shape), given["c"]) if "c" in given else products
+        return np.asarray(np.sqrt(np.square(moved.reshape(problem.shape)) + np.square(result, dtype=np.float64)))
+    rng, moved, step = np.random.default_rng(0), np.zeros(problem.shape), 2.0**-20
+    for _ in range(4):
+        operands = (key for key in problem.op.operands if key in given)
+        jiggled = {
+            key: given[key].astype(np.float64) * (1 + step * rng.uniform(-1, 1, given[key].shape)) for key in operands
+        }
+        moved = np.maximum(moved, np.abs(problem.changed(**jiggled).reference - problem.reference))
+    return np.asarray(moved / step + np.abs(result))
+
+
+def _finite(x: Array) -> Array:
+    return np.asarray(x[np.isfinite(x)])
+
+
+def _largest(x: Array) -> float:
+    return float(_finite(x).max(initial=0))
+
+
+def _median(x: Array) -> float:
+    return float(np.median(_finite(x))) if np.isfinite(x).any() else 0.0
+
+
+class Judge:
+    def __init__(self, problem: Problem, observed: Array, findings: Findings) -> None:
+        self.problem, self.observed, self.findings = problem, observed, findings
+        self.device, self.sample = findings.closest, findings.sample
+        self.differs = differing(observed, findings.prediction)
+        self.format = [*formats_holding(self.sample.observed, self.device), FP64][0]
+        self.scale = scales(problem, findings.prediction)
+        self.sample_scale = self.sample.window.of(self.scale)
+
+    def last_place(self, values: Array) -> Array:
+        """One unit in the last place of the dump's format."""
+        if not isinstance(self.format, SharedExponent):
+            return last_place(values, self.format)
+        peaks = np.maximum.reduceat(np.abs(values), np.arange(0, values.shape[-1], FACE), -1)
+        steps = last_place(peaks, BF16) * 2 ** (BF16.fraction_bits + 1 - self.format.magnitude_bits)
+        return np.repeat(steps, FACE, -1)[..., : values.shape[-1]]
+
+    def _reorderings(self, problem: Problem) -> list[Array]:
+        """The closest device's result before its last rounding, and then the same in other orders."""
+        device = self.device.replace(exact="output")
+        return [problem.run(device), *(problem.reordered(device, seed) for seed in range(3))]
+
+    @cached_property
+    def order_noise(self) -> float:
+        """The largest scaled change that another order, or another fp32 kernel, makes."""
+        first, *others = self._reorderings(self.sample.problem)
+        least = 2.0**-50 if self.format == FP64 else _FP32_NOISE
+        if self.problem.kind == "program" and isinstance(self.device, TensixDevice):
+            # A sum that rounds the other way moves its column by a last place, which a sample may not show.
+            wide = self.device.buffer_dtype == "fp32" and self.device.fp32_dest_acc_en and not self.device.column_dtype
+            least = 2.0 ** -(FP16 if wide else BF16).fraction_bits / BEYOND_SAMPLE
+        return max(least, *(_largest(np.abs(other - first) / self.sample_scale) for other in others))
+
+    def _errors_in_sample(self, result: Array) -> Array:
+        return np.asarray(np.abs(result - self.sample.problem.reference) / self.sample_scale)
+
+    def wrong(self) -> Array:
+        sample, prediction = self.sample, self.findings.prediction
+        plausible = [self._errors_in_sample(sample.result(device)) for device in self.findings.plausible]
+        plausible.append(self._errors_in_sample(sample.result(self.device)))
+        loosest = BEYOND_SAMPLE * max(self.order_noise, *map(_largest, plausible))
+
+        centre, from_prediction = prediction, np.abs(sample.observed - sample.result(self.device)) / self.sample_scale
+        if _median(self._errors_in_sample(sample.observed)) < _median(from_prediction) / 2:
+            centre = self.problem.reference  # the dump is more accurate than any setting
+        gaps = np.abs(self.observed - centre)
+        last_place = self.last_place(np.fmax(np.abs(self.observed), np.abs(centre)))
+        local = [sample.window.of(x) for x in (gaps, last_place)]
+        # Where most results round to the same value, the median is 0 but the mean still tells the noise.
+        within_a_place = _finite(np.minimum(*local) / self.sample_scale)
+        typical = max(_median(local[0] / self.sample_scale), float(within_a_place.mean()) if within_a_place.size else 0)
+        allowed = min(max(BEYOND_TYPICAL * typical, BEYOND_SAMPLE * self.order_noise), loosest)
+        in_general = _median(self._errors_in_sample(sample.observed))
+        if in_general > 2 * max(self.order_noise, *map(_median, plausible)) + _median(local[1] / self.sample_scale):
+            allowed = min(allowed, max(self.order_noise, _largest(plausible[-1])))
+
+        wrong = self.differs & (gaps > allowed * self.scale + last_place + 2.0**FP32.emin) & np.isfinite(gaps)
+        if 0 < np.count_nonzero(wrong) <= SPARSE * wrong.size and not self._beyond_reordering(wrong, centre):
+            wrong[...] = False
+        wrong |= self._wrongly_non_finite()
+        if not wrong.any():
+            return self.differs if self._are_isolated_faults() else wrong
+        others = np.count_nonzero(self.differs & ~wrong)
+        return self.differs if others <= np.count_nonzero(wrong) and others <= SPARSE * wrong.size else wrong
+
+    def _wrongly_non_finite(self) -> Array:
+        """Near the top of fp16's range or of the dump's format, the order of a sum decides what overflows."""
+        prediction = self.findings.prediction
+        odd = self.differs & ~(np.isfinite(self.observed) & np.isfinite(prediction))
+        if not odd.any():
+            return odd
+        narrow = FP16 if self.device.settings.get("accumulate") == "fp16" else self.format
+        largest = (BF16 if isinstance(narrow, SharedExponent) else narrow).largest
+        overflowing = np.isfinite(self.problem.reference) & ~(self.scale < largest / 4)
+        if isinstance(self.device, TensixDevice):  # its infinities are ordinary numbers, so they say little
+            overflowing |= ~np.isfinite(self.problem.reference)
+        return np.asarray(odd & ~overflowing & differing(self.observed, self.problem.reference))
+
+    def _examine(self, mask: Array) -> list[tuple[tuple[int, ...], float, float]]:
+        """For a few elements: the position, the result before its last rounding, and its spread over orders."""
+        positions = np.flatnonzero(mask)
+        found = []
+        for flat in np.unique(positions[np.linspace(0, len(positions) - 1, _EXAMINED).astype(int)]):
+            position = tuple(map(int, np.unravel_index(flat, mask.shape)))
+            window = self.problem.window(*([index] for index in position))
+            lane = window.columns.tolist().index(position[2])
+            first, *others = (x[0, 0, lane] for x in self._reorderings(self.problem.part(window)))
+            found.append((position, float(first), float(np.max(np.abs(np.array(others) - first)))))
+        return found
+
+    def _beyond_reordering(self, wrong: Array, centre: Array) -> bool:
+        """A few outputs may be far more sensitive to order than the sample's, such as those that cancel."""
+        return any(
+            abs(self.observed[position] - centre[position]) > BEYOND_SAMPLE * spread
+            for position, _, spread in self._examine(wrong)
+        )
+
+    def _is_pinned(self) -> bool:
+        """Whether so many bits agree that the card must have summed in this very order."""
+        if self.device.evidence.approximate:
+            return False
+        count = int(np.count_nonzero(self.differs))
+        if self.problem.kind in ("elementwise", "program"):
+            # Another sum changes much of its row, unless it is a mean that is only subtracted.
+            return count <= 2 and self.differs.size >= 512 and "beta" not in self.problem.op.operands
+        result, part = self.sample.result(self.device), self.sample.problem
+        changed = min(float(differing(result, part.reordered(self.device, seed)).mean()) for seed in range(2))
+        rows, columns = (int(np.count_nonzero(self.differs.any(axes))) for axes in ((0, 2), (0, 1)))
+        # Libraries may give some tiles of the output another schedule.
+        is_a_block = min(rows, columns) >= FACE and count > changed * rows * columns / 2
+        # An order that differs only near the end of K changes a few results, in no particular place.
+        is_scattered = count > _FEW and count < rows * columns / 3
+        return count < changed * self.differs.size / 20 and not (is_a_block or is_scattered)
+
+    def _are_isolated_faults(self) -> bool:
+        if np.count_nonzero(self.differs) > max(SPARSE * self.differs.size, 1):
+            return False
+        is_pinned, beyond = self._is_pinned(), []
+        for position, unrounded, spread in self._examine(self.differs):
+            noise = 0 if is_pinned else BEYOND_SAMPLE * max(spread, self.order_noise * self.scale[position])
+            rounding = self.last_place(self.observed[position[:2]])[position[2]]
+            if not isinstance(self.format, SharedExponent):
+                rounding *= 0.5
+            beyond.append(abs(self.observed[position] - unrounded) > rounding + noise)
+        return bool(np.mean(beyond) > 0.5)

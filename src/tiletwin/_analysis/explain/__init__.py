@@ -1,0 +1,1 @@
+"""Where an op's error comes from."""

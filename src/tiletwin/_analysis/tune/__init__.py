@@ -1,0 +1,1 @@
+"""The cheapest setting that passes a gate."""

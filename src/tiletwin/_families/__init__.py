@@ -1,0 +1,1 @@
+"""Each kind of chip, as one package behind the interface in `_ops.family`."""

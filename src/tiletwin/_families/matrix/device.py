@@ -1,0 +1,220 @@
+"""NVIDIA's and AMD's devices: their settings, and the mode that those select."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tiletwin._devices.base import Device, Evidence
+from tiletwin._devices.counterfactuals import read_stages
+from tiletwin._devices.settings import Setting, count, flag, join_pair, pair_of, setting, split_pair
+from tiletwin._errors import DeviceError, NotModelledError, unknown
+from tiletwin._families.matrix.mnemonics import parse_instruction
+from tiletwin._families.matrix.modes import MatrixChip, Mode, Pair
+from tiletwin._formats.blocks import BLOCK_FORMATS
+from tiletwin._formats.catalogue import (
+    BF16,
+    ELEMENT_FORMATS,
+    FP32,
+    FP64,
+    SCALE_FORMATS,
+    TF32,
+    Format,
+    Rounding,
+    find_format,
+    find_rounding,
+    is_format,
+    spelling,
+)
+
+TF32X3 = "tf32x3"
+
+
+def _operand_format(value: object) -> str:
+    name = spelling(value).replace("3xtf32", TF32X3)
+    if name in BLOCK_FORMATS:
+        return next(first for first, fmt in BLOCK_FORMATS.items() if fmt == BLOCK_FORMATS[name])
+    if name == "fp8":
+        raise DeviceError("fp8 is ambiguous. Choices: e4m3 or e5m2, and on CDNA3 e4m3fnuz or e5m2fnuz.")
+    if not is_format(name) and name != TF32X3:
+        choices = [*map(str, ELEMENT_FORMATS), TF32X3, *BLOCK_FORMATS]
+        raise DeviceError(unknown("format", value, choices))
+    return name if name == TF32X3 else find_format(name).name
+
+
+def _format(value: object) -> str:
+    return find_format(value).name
+
+
+def element_format(operand_format: str) -> Format:
+    """The format in which the unit receives an operand."""
+    if operand_format in BLOCK_FORMATS:
+        return BLOCK_FORMATS[operand_format].element
+    return TF32 if operand_format == TF32X3 else find_format(operand_format)
+
+
+@dataclass(frozen=True, repr=False)
+class MatrixDevice(Device):
+    _chip: MatrixChip
+    dtype: str | None = setting(pair_of(_operand_format), "The operands' format, or a pair such as e4m3/e5m2.")
+    accumulate: str | None = setting(_format, "The accumulator's format.")
+    instruction: str | None = setting(str, "A family such as wgmma, or a whole mnemonic.")
+    c_dtype: str | None = setting(_format, "The format of c, where it differs from the accumulator's.")
+    scale_dtype: str | None = setting(
+        lambda value: find_format(value, SCALE_FORMATS).name, "The block scales' format: ue8m0 or ue4m3."
+    )
+    scale_block: int | None = setting(count, "Elements that share a scale.")
+    input_rounding: Rounding | None = setting(
+        find_rounding, "How inputs are cast: nearest, nearest_away, truncate (tf32's default), down or up."
+    )
+    saturate: bool | None = setting(flag, "Clamp casts to the largest finite value.")
+    promote_every: int | None = setting(count, "Move the accumulator into an fp32 sum after this many products.")
+    split_k: int | None = setting(count, "Cut K into this many slices, and add their results in order.")
+    partial_dtype: str | None = setting(_format, "The format in which split_k's slices are stored.")
+    out_dtype: str | None = setting(_format, "The format that the result is rounded to.")
+    exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
+
+    def _matmul_evidence(self) -> Evidence:
+        return mode_of(self).evidence
+
+    def _check(self) -> None:
+        if self.instruction is not None:
+            instruction = parse_instruction(self.instruction)
+            object.__setattr__(self, "instruction", str(instruction))
+            self._adopt(instruction.implied, "the instruction")
+        operands = split_pair(self.dtype) if self.dtype else ()
+        for block in filter(None, map(BLOCK_FORMATS.get, operands)):
+            self._adopt({"scale_dtype": block.scale.name, "scale_block": block.block}, "dtype")
+        if operands and self.dtype != TF32X3 and TF32X3 in operands:
+            raise NotModelledError(f"{TF32X3} splits both operands, so it cannot be one of a pair.")
+        if self.partial_dtype and not self.split_k:
+            raise DeviceError("partial_dtype is the format of split_k's partial sums, so it needs split_k.")
+        if self.dtype == "fp32" and not self.promote_every:
+            return  # every GPU runs the vector ops in fp32, so only a matmul can object
+        modes = fitting_modes(self)
+        if self.dtype and self.promote_every:
+            if modes[0].accumulate == FP64:
+                raise NotModelledError("promote_every moves sums into fp32, so it does not apply to fp64.")
+            if all(self.promote_every % mode.k for mode in modes):
+                raise DeviceError(
+                    f"promote_every must be a multiple of the instruction's k, {modes[0].k}, not {self.promote_every}."
+                )
+
+    def _adopt(self, implied: dict[str, Setting], origin: str) -> None:
+        for key, value in implied.items():
+            given = getattr(self, key)
+            if key == "dtype" and given:
+                given = join_pair(*map(element_format, split_pair(given)))
+            elif key == "accumulate" and given == implied.get("c_dtype"):
+                given = None  # where c and d differ, either may be called the accumulator
+            if given is None:
+                object.__setattr__(self, key, value)
+            elif given != value:
+                raise DeviceError(f"{key} is {given}, but {origin} has {value}.")
+
+
+def _inputs(device: MatrixDevice) -> Pair | None:
+    if device.dtype is None:
+        return None
+    a, b = split_pair(device.dtype)
+    return element_format(a), element_format(b)
+
+
+@functools.lru_cache(maxsize=4096)
+def fitting_modes(device: MatrixDevice) -> tuple[Mode, ...]:
+    """The chip's modes that agree with every setting made, or an error that names the one that fails."""
+    modes = device._chip.modes
+    met: list[str] = []
+
+    def narrow(key: str, wanted: object, offers: Callable[[Mode], Iterable[object]]) -> None:
+        nonlocal modes
+        if wanted is None:
+            return
+        fitting = tuple(mode for mode in modes if str(wanted) in map(str, offers(mode)))
+        if not fitting:
+            offered = dict.fromkeys(str(x) for mode in modes for x in offers(mode) if x is not None)
+            plain = [name for name in offered if "/" not in name]
+            choices = plain if "/" not in str(wanted) else [name for name in offered if "/" in name][:20] or plain
+            context = f" with {', '.join(met)}" if met else ""
+            hint = f"Choices: {', '.join(choices)}." if choices else "It takes no block scales."
+            raise NotModelledError(f"{device.name}{context} has no {key}={wanted}. {hint}")
+        modes = fitting
+        met.append(f"{key}={wanted}")
+
+    inputs = _inputs(device)
+    narrow("dtype", inputs and join_pair(*inputs), lambda mode: (join_pair(*pair) for pair in mode.pairs))
+    if device.instruction:
+        instruction = parse_instruction(device.instruction)
+        narrow("instruction", instruction.family, lambda mode: [mode.instruction])
+        narrow("k", instruction.k, lambda mode: [mode.k])
+    narrow("accumulate", device.accumulate, lambda mode: [mode.accumulate])
+    narrow("c_dtype", device.c_dtype, lambda mode: [mode.c_format])
+    narrow("scale_dtype", device.scale_dtype, lambda mode: [mode.scale])
+    narrow("scale_block", device.scale_block, lambda mode: [mode.scale_block])
+    return modes
+
+
+def mode_of(device: MatrixDevice) -> Mode:
+    """The preferred mode. An instruction that takes scales is chosen only when it is asked for."""
+    return min(
+        fitting_modes(device),
+        key=lambda mode: (mode.scale is not None, (device.promote_every or 0) % mode.k != 0),
+    )
+
+
+def nearest_inputs(modes: Iterable[Mode], own: Pair) -> Pair:
+    """The data's own formats if the chip has them, else the narrowest that hold the data, else the finest."""
+    pairs = [pair for mode in modes for pair in mode.pairs]
+    if own in pairs:
+        return own
+    holding = [pair for pair in pairs if all(map(Format.holds, pair, own)) and FP64 not in pair]
+    if holding:
+        return min(holding, key=lambda pair: (sum(fmt.storage.itemsize for fmt in pair), TF32 in pair))
+    if FP64 in own and (FP64, FP64) in pairs:
+        return FP64, FP64
+    same = [pair for pair in pairs if pair[0] == pair[1]]
+    return max(same, key=lambda pair: (pair[0] != FP64, pair[0].fraction_bits, pair[0].emax))
+
+
+@functools.lru_cache(maxsize=4096)
+def resolved(device: MatrixDevice, own: Pair = (BF16, BF16)) -> MatrixDevice:
+    """Fill in every default of a matmul whose operands arrive in the formats `own`."""
+    if device.dtype is None:
+        modes = fitting_modes(device)
+        unscaled = [mode for mode in modes if mode.scale is None]
+        device = device.replace(dtype=nearest_inputs(unscaled or modes, own))
+    mode = mode_of(device)
+    device = device.replace(
+        accumulate=mode.accumulate,
+        instruction=mode.instruction,
+        scale_dtype=mode.scale,
+        scale_block=mode.scale_block,
+    )
+    summed_in = FP32 if device.promote_every else mode.accumulate
+    return device.replace(
+        instruction=mode.instruction if mode_of(device) == mode else f"{mode.instruction}.k{mode.k}",
+        input_rounding=device.input_rounding or ("truncate" if device.dtype in ("tf32", TF32X3) else "nearest"),
+        partial_dtype=device.partial_dtype or (summed_in if device.split_k else None),
+        out_dtype=device.out_dtype or summed_in,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def resolved_for_vectors(device: MatrixDevice, keeps_accumulator: bool, own: tuple[Format, ...]) -> MatrixDevice:
+    """The ops that the matrix unit has no part in. They use only the formats among the settings."""
+    offered = {fmt for mode in device._chip.modes for fmt in mode.inputs}
+    dtype = device.dtype or (own[0].name if len(set(own)) == 1 and own[0] in offered else "fp32")
+    if device.scale_dtype:
+        raise NotModelledError(f"Block scales exist only in matmul. Choose a plain format instead of {dtype}.")
+    dtype = "fp32" if "tf32" in dtype else dtype
+    arithmetic = "fp64" if dtype == "fp64" else "fp32"
+    out_dtype = device.out_dtype or ((device.accumulate or arithmetic) if keeps_accumulator else split_pair(dtype)[0])
+    plain = MatrixDevice(device.name, device._chip, _definition=device._definition).replace(
+        dtype=dtype,
+        input_rounding=device.input_rounding if dtype != "fp32" else None,
+        saturate=device.saturate,
+        out_dtype=out_dtype,
+        exact=device.exact,
+    )
+    return plain._resting_on(Evidence("document", f"IEEE {arithmetic}; vendors' kernels differ", approximate=True))

@@ -1,0 +1,167 @@
+"""A matmul on NVIDIA's and AMD's units: input casts, and the libraries' schedules around the instruction."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tiletwin._arrays import Array, padded
+from tiletwin._devices.counterfactuals import covers
+from tiletwin._devices.settings import split_pair
+from tiletwin._errors import InputError
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, mode_of
+from tiletwin._formats.blocks import BLOCK_FORMATS, holds_scales, quantize, spread
+from tiletwin._formats.cast import cast, widen
+from tiletwin._formats.catalogue import FP32, FP64, TF32, Format, find_format
+from tiletwin._ops.matmul.engine import Engine, Matrices
+from tiletwin._ops.stages import is_observed, note, rounding
+from tiletwin._parallel import ceil_div, spans
+from tiletwin._units.matrix.kernels.multiply import multiply
+from tiletwin._units.matrix.packing import pack, packed_type
+from tiletwin._units.matrix.unit import Unit
+from tiletwin._units.panels import PANEL, Packed, Side
+
+
+class MatrixEngine(Engine):
+    def __init__(self, device: MatrixDevice, *, swapped: bool = False) -> None:
+        assert device.dtype
+        self.device, self.swapped = device, swapped
+        self.operand_formats = split_pair(device.dtype)[:: -1 if swapped else 1]
+        a, b = map(element_format, self.operand_formats)
+        self.exact = exact = device.exact
+        self.first_unit = replace(
+            mode_of(device).unit((a, b)),
+            exact_align=covers(exact, "accumulate.align"),
+            exact_round=covers(exact, "accumulate.round"),
+        )
+        self.unit = replace(self.first_unit, c_format=self.first_unit.accumulate)
+        self.rounding = device.input_rounding or "nearest"
+        self.output = find_format(device.out_dtype)
+        self.depth_step = self.unit.k
+        self.expansion = 3 if device.dtype == TF32X3 else 1
+        self.scale_block = self.unit.scale_block or 1
+        self.result_type = (FP64 if covers(exact, "output") else self.output).carrier
+        self.acc_type = (FP64 if self.unit.exact_round else self.unit.accumulate).carrier
+        self.sum_type = (FP64 if covers(exact, "spill.partial") else self.unit.accumulate).carrier
+
+    def transposed(self) -> MatrixEngine:
+        return MatrixEngine(self.device, swapped=not self.swapped)
+
+    def admit(self, side: Side, operand: Matrices) -> Matrices:
+        name, scale = "ab"[side], self.unit.scale
+        if scale is None:
+            return operand
+        if operand.scales is not None:
+            if not holds_scales(scale, operand.scales):
+                raise InputError(
+                    f"scale_{name} holds values that are not {scale} scales. Pass values rather than codes, "
+                    "as tiletwin.quantize gives them."
+                )
+            return Matrices(operand.values, widen(operand.scales))
+        block_format = BLOCK_FORMATS.get(self.operand_formats[side])
+        if block_format is None:
+            raise InputError(
+                f"This instruction needs scale_{name}. Pass it, or have the inputs quantised with a dtype "
+                f"from {', '.join(BLOCK_FORMATS)}."
+            )
+        elements, scales = quantize(operand.values, block_format, -1 - side, self.rounding)
+        if covers(self.exact, self._input_stage(side)):
+            scales = np.where(scales > 0, scales, np.float32(1))
+            depth = elements.shape[-1 - side]
+            elements = operand.values.astype(np.float64) / spread(scales, block_format.block, depth, -1 - side)
+        return Matrices(elements, scales)
+
+    def _input_stage(self, side: Side) -> str:
+        return f"input.{'ab'[side ^ self.swapped]}"
+
+    def packed_type(self, side: Side, operand: Matrices) -> np.dtype[Any]:
+        is_exact = covers(self.exact, self._input_stage(side))
+        return FP64.carrier if is_exact else packed_type(self.unit, side, operand.scales)
+
+    def pack(self, side: Side, piece: Matrices, target: Packed) -> None:
+        def convert(x: Array) -> Array:
+            fmt = FP32 if self.expansion > 1 else self.unit.inputs[side]
+            return cast(x, fmt, "nearest" if self.expansion > 1 else self.rounding, bool(self.device.saturate))
+
+        values = padded(rounding(self.exact, self._input_stage(side), piece.values, convert), 2 - side, self.unit.k)
+        if self.expansion > 1:
+            values = self._split_in_three(side, values)
+        scales = piece.scales
+        if scales is not None:
+            scales = padded(scales, 2 - side, self.unit.k // self.scale_block, 1)
+        pack(self.unit, side, values, scales, target)
+
+    def _split_in_three(self, side: Side, x: Array) -> Array:
+        """CUTLASS's 3xTF32: each instruction runs for small * big, big * small and then big * big."""
+        big = x if covers(self.exact, self._input_stage(side)) else cast(x, TF32, self.rounding)
+        with np.errstate(invalid="ignore"):
+            small = np.zeros_like(x) if big is x else cast(x - big, TF32, "nearest_away")
+        parts = (big, small, big) if bool(side) != self.swapped else (small, big, big)
+        axis = 2 - side
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        by_instruction = [part.reshape(*before, -1, self.unit.k, *after) for part in parts]
+        return np.stack(by_instruction, axis + 1).reshape(*before, -1, *after)
+
+    def run(self, a: Packed, b: Packed, c: Array | None) -> Array:
+        device, step, saturate = self.device, self.unit.k * self.expansion, bool(self.device.saturate)
+        slice_depth = max(ceil_div(a.depth // step, device.split_k or 1), 1) * step
+        total: Array | None = None
+        with np.errstate(all="ignore"):
+            for span in spans(a.depth, slice_depth) or [slice(0, 0)]:
+                part = self._run_slice(a, b, span, c if total is None else None)
+                if device.partial_dtype:
+                    if not covers(self.exact, "spill.partial"):
+                        part = cast(part, find_format(device.partial_dtype), saturate=saturate)
+                    part = part.astype(self.sum_type, copy=False)
+                    part = note("spill.partial", part if total is None else total + part)
+                total = part
+        assert total is not None
+        return self._with_chip_nan(
+            rounding(self.exact, "output", total, lambda x: cast(x, self.output, saturate=saturate))
+        )
+
+    def _run_slice(self, a: Packed, b: Packed, span: slice, c: Array | None) -> Array:
+        every = self.device.promote_every
+        shape = (*a.values.shape[:2], b.values.shape[1] * PANEL)
+        c_format: Format = FP32 if every else self.first_unit.c_format
+        total = np.zeros(shape, self.sum_type if every else self.acc_type)
+        if c is not None:
+            total[...] = rounding(self.exact, "input.c", c, lambda x: cast(x, c_format))
+        if every:
+            for start in range(span.start, span.stop, every * self.expansion):
+                acc = np.zeros(shape, self.acc_type)
+                self._accumulate(self.unit, a, b, slice(start, min(start + every * self.expansion, span.stop)), acc)
+                total += acc
+                note("spill.partial", total)
+        elif self.first_unit != self.unit:  # only the first instruction reads c in its narrower format
+            second = min(span.start + self.unit.k, span.stop)
+            self._accumulate(self.first_unit, a, b, slice(span.start, second), total)
+            self._accumulate(self.unit, a, b, slice(second, span.stop), total)
+        else:
+            self._accumulate(self.unit, a, b, span, total)
+        return total
+
+    def _accumulate(self, unit: Unit, a: Packed, b: Packed, span: slice, acc: Array) -> None:
+        if not is_observed():
+            multiply(unit, a.along_k(span), b.along_k(span), acc)
+            return
+        for start in range(span.start, span.stop, unit.k):
+            step = slice(start, start + unit.k)
+            multiply(unit, a.along_k(step), b.along_k(step), acc)
+            first = start // (unit.k * self.expansion) * unit.k
+            for stage in ("accumulate.align", "accumulate.round")[not unit.aligns :]:
+                note(stage, acc, slice(first, first + unit.k))
+
+    def _with_chip_nan(self, result: Array) -> Array:
+        """The host's arithmetic leaves any payload and sign, so write the chip's own."""
+        is_nan = np.isnan(result)
+        if is_nan.any():
+            if self.device._chip.nan == "ones" and result.dtype == np.float32:
+                unused = FP32.fraction_bits - self.output.fraction_bits
+                result.view(np.uint32)[is_nan] = 0x7FFFFFFF >> unused << unused
+            else:
+                result[is_nan] = math.nan
+        return result

@@ -1,0 +1,151 @@
+"""Device files: the TOML format in which users describe units, and in which the built-in chips are kept."""
+
+from __future__ import annotations
+
+import dataclasses
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tiletwin._devices.base import BASES, Chip, Evidence
+from tiletwin._devices.settings import count, flag, integer, one_of, word
+from tiletwin._errors import DeviceError, unknown
+from tiletwin._families.matrix.mnemonics import parse_instruction
+from tiletwin._families.matrix.modes import MatrixChip, Mode
+from tiletwin._formats.catalogue import SCALE_FORMATS, find_format, find_rounding
+from tiletwin._units.matrix.rules import ORDERS, RULES, Rule
+
+FORMAT_VERSION = 1
+LARGEST_FILE = 2**20
+
+_CHIP_KEYS = ("format_version", "name", "vendor", "products", "extends", "nan", "source", "mode", "settings")
+_MODE_KEYS = (
+    *("inputs", "mixed", "accumulate", "c_dtype", "scale_dtype", "scale_block"),
+    *("rule", "instructions", "k", "evidence", "source"),
+)
+_INSTRUCTION_KEYS = ("name", "k", "evidence")
+# A rule's other parameters are integers.
+_RULE_READERS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(("rounding", "align_rounding", "c_rounding"), find_rounding),
+    "add_c": one_of("first", "last", "unaligned"),
+    "order": one_of(*ORDERS),
+    "widen_to": find_format,
+    **dict.fromkeys(("normalise_products", "exact_products", "signed_zero", "ieee_overflow"), flag),
+    **dict.fromkeys(("flush_subnormals", "flush_inputs", "flush_c", "flush_results"), flag),
+}
+RULE_KEYS = frozenset(item.name for rule in RULES.values() for item in dataclasses.fields(rule))
+
+Table = dict[str, Any]
+
+
+@contextmanager
+def _within(place: object) -> Iterator[None]:
+    try:
+        yield
+    except DeviceError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def _table(value: object, keys: tuple[str, ...] | None = None) -> Table:
+    if not isinstance(value, Mapping):
+        raise DeviceError(f"Expected a table, not {value!r}.")
+    table = {word(key).replace("-", "_"): item for key, item in value.items()}
+    if len(table) < len(value):
+        raise DeviceError(f"A key is given twice, in different spellings, among {', '.join(value)}.")
+    for key in table:
+        if keys is not None and key not in keys:
+            raise DeviceError(unknown("key", key, keys))
+    return table
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _read(table: Table, key: str, read: Callable[[object], Any], default: object = None) -> Any:
+    with _within(key):
+        return read(table[key]) if key in table else default
+
+
+def _require(table: Table, *keys: str) -> None:
+    if missing := [key for key in keys if table.get(key, []) == []]:
+        raise DeviceError(f"{' and '.join(missing)} must be given.")
+
+
+def _rule(table: Table) -> Rule:
+    kind = RULES[_read(table, "rule", one_of(*RULES), "aligned")]
+    parameters = dataclasses.fields(kind)
+    _table(table, _MODE_KEYS + tuple(item.name for item in parameters))
+    _require(table, *(item.name for item in parameters if item.default is dataclasses.MISSING))
+    given = (item.name for item in parameters if item.name in table)
+    return kind(**{key: _read(table, key, _RULE_READERS.get(key, integer)) for key in given})
+
+
+def read_modes(table: Table, source: str) -> Iterator[Mode]:
+    """One `[[mode]]` table, which lists every instruction and length that share a rule."""
+    rule = _rule(table)
+    _require(table, "inputs")
+    accumulate = _read(table, "accumulate", find_format, find_format("fp32"))
+    for entry in _listed(table.get("instructions") or "mma.sync"):
+        details = table | _table({"name": entry} if isinstance(entry, str) else entry, _INSTRUCTION_KEYS)
+        _require(details, "name")
+        instruction = parse_instruction(details["name"])
+        for k in _listed(details.get("k") or instruction.k or rule.block):
+            yield Mode(
+                instruction=instruction.family,
+                k=_read({"k": k}, "k", count),
+                inputs=_read(table, "inputs", lambda names: tuple(map(find_format, _listed(names)))),
+                mixed=_read(table, "mixed", flag, False),
+                accumulate=accumulate,
+                c_format=_read(table, "c_dtype", find_format, accumulate),
+                scale=_read(table, "scale_dtype", lambda name: find_format(name, SCALE_FORMATS)),
+                scale_block=_read(table, "scale_block", count),
+                rule=rule,
+                evidence=Evidence(
+                    _read(details, "evidence", one_of(*BASES), "document"), str(table.get("source", source))
+                ),
+            )
+
+
+def _gpu_chip(table: Table, identity: Chip, parent: Chip | None) -> MatrixChip:
+    modes: list[Mode] = []
+    for number, entry in enumerate(_listed(table.get("mode", [])), 1):
+        with _within(f"mode {number}"):
+            modes += read_modes(_table(entry), str(table.get("source", "a device file")))
+    inherited = parent if isinstance(parent, MatrixChip) else None
+    if not modes and not inherited:
+        raise DeviceError("The file needs at least one [[mode]] table, or extends.")
+    return MatrixChip(
+        **vars(identity),
+        modes=(*modes, *(inherited.modes if inherited else ())),
+        nan=_read(table, "nan", one_of("ones", "quiet"), inherited.nan if inherited else "quiet"),
+    )
+
+
+def read_device_file(path: Path, find_chip: Callable[[object], Chip]) -> tuple[Chip, Table]:
+    """The chip that a file describes, and the settings that it makes."""
+    with _within(path):
+        try:
+            if path.stat().st_size > LARGEST_FILE:
+                raise DeviceError(f"A device file may hold at most {LARGEST_FILE} bytes.")
+            table = _table(tomllib.loads(path.read_text("utf-8-sig")))
+        except OSError as error:
+            raise DeviceError(f"Cannot read the device file: {error.strerror}.") from None
+        except DeviceError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise DeviceError(f"This is not valid TOML in UTF-8: {error}.") from None
+        if (version := _read(table, "format_version", count, 1)) > FORMAT_VERSION:
+            raise DeviceError(
+                f"format_version is {version}, but this tiletwin reads up to {FORMAT_VERSION}. Upgrade tiletwin."
+            )
+        _table(table, _CHIP_KEYS)
+        parent = _read(table, "extends", find_chip)
+        identity = Chip(
+            name=word(table.get("name", parent.name if parent else path.stem)),
+            vendor=str(table.get("vendor", parent.vendor if parent else "")),
+            products=tuple(map(word, _listed(table.get("products", [])))),
+        )
+        return _gpu_chip(table, identity, parent), _read(table, "settings", _table, {})

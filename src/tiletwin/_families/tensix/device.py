@@ -1,0 +1,78 @@
+"""Tenstorrent's devices and their settings, in tt-metal's own spelling where it has one."""
+
+from dataclasses import dataclass
+
+from tiletwin._devices.base import Chip, Device, Evidence
+from tiletwin._devices.counterfactuals import read_stages, read_what_ifs
+from tiletwin._devices.settings import count, flag, one_of, pair_of, setting, split_pair
+from tiletwin._errors import DeviceError, NotModelledError
+from tiletwin._formats.catalogue import BF16, FP16, FP32
+from tiletwin._formats.tile_formats import BFP4_B, BFP8_B, find_tile_format
+
+FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
+TTSIM = Evidence("simulator", "ttsim 1.10.0")
+
+
+@dataclass(frozen=True)
+class TensixChip(Chip):
+    grid: tuple[int, int]
+    """Columns and rows of the cores that compute."""
+
+
+WORMHOLE = TensixChip("wormhole", "Tenstorrent", ("n150", "n300", "wormhole-b0"), grid=(8, 8))
+BLACKHOLE = TensixChip("blackhole", "Tenstorrent", ("p150", "p150a", "p150b"), grid=(13, 10))
+
+
+def _format(value: object) -> str:
+    return find_tile_format(value).name
+
+
+def _packed_format(value: object) -> str:
+    return find_tile_format(value, (BF16, FP32, FP16, BFP8_B, BFP4_B)).name
+
+
+def _buffer_format(value: object) -> str:
+    return find_tile_format(value, (BF16, FP32)).name
+
+
+@dataclass(frozen=True, repr=False)
+class TensixDevice(Device):
+    _chip: TensixChip
+    preset: str | None = setting(one_of("ttnn", "herrera"), "Fill in a library's choices: ttnn or herrera.")
+    dtype: str | None = setting(pair_of(_format), "The operands' format, or a pair such as bf16/bfp8_b.")
+    math_fidelity: str | None = setting(one_of(*FIDELITIES), "LoFi, HiFi2, HiFi3 or HiFi4 (the default).")
+    fp32_dest_acc_en: bool | None = setting(flag, "An fp32 Dst. The default is true only for Float32 inputs.")
+    math_approx_mode: bool | None = setting(flag, "Use the SFPU's approximate functions.")
+    in0_block_w: int | None = setting(count, "Spill matmul's partial sums after this many tiles of K.")
+    partial_dtype: str | None = setting(_packed_format, "The format of spilled partial sums.")
+    packer_l1_acc: bool | None = setting(flag, "The packer adds partial sums in memory.")
+    bfp8_pack_precise: bool | None = setting(flag, "The packer rounds to a bfp format once instead of twice.")
+    buffer_dtype: str | None = setting(_buffer_format, "The format of every intermediate buffer: bf16 or fp32.")
+    map_dtype: str | None = setting(_buffer_format, "The buffer of a reduce program's map.")
+    column_dtype: str | None = setting(_buffer_format, "The buffer of a pass's result.")
+    chain_dtype: str | None = setting(_buffer_format, "The buffer between the steps of the chain.")
+    constant_dtype: str | None = setting(_buffer_format, "The buffer of the scaler and the eps tile.")
+    weight_dtype: str | None = setting(_format, "The format of gamma and beta.")
+    row_sum: str | None = setting(one_of("mvmul", "gapool"), "The row sum: mvmul (the default) or the older gapool.")
+    renormalisation_fault: bool | None = setting(flag, "Wormhole's erratum for a sum of -1 in the last place.")
+    reciprocal: str | None = setting(one_of("ttnn", "herrera"), "Whose reciprocal the SFPU runs.")
+    unpack_to_dest: bool | None = setting(flag, "Float32 goes straight to Dst for functions and reloads.")
+    swap_operands: bool | None = setting(flag, "The kernel computes b.T @ a.T, or b * a, which swaps SrcA and SrcB.")
+    input_rounding: str | None = setting(
+        one_of("nearest", "truncate"), "The host's cast. With nearest, Float32 is rounded before the unpacker cuts it."
+    )
+    out_dtype: str | None = setting(_packed_format, "The format that the result is packed to.")
+    exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
+    what_if: str | None = setting(read_what_ifs, "Changes to the kernel or the chip, joined by +.")
+
+    def _matmul_evidence(self) -> Evidence:
+        return TTSIM
+
+    def _check(self) -> None:
+        operands = split_pair(self.dtype) if self.dtype else ()
+        if "fp16" in operands and self.dtype != "fp16":
+            raise NotModelledError("On Tensix, fp16 pairs only with fp16. The other formats mix freely.")
+        if self.partial_dtype and not self.in0_block_w and self.preset != "ttnn":
+            raise DeviceError("partial_dtype is the format of spilled sums, so it needs in0_block_w.")
+        if self.packer_l1_acc and self.partial_dtype in ("bfp8_b", "bfp4_b"):
+            raise NotModelledError("The packer cannot add in a bfp format. Choices for partial_dtype: bf16, fp32.")

@@ -1,0 +1,1 @@
+"""The libraries that drive Tensix, one module each."""
