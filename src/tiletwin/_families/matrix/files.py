@@ -23,9 +23,9 @@ LARGEST_FILE = 2**20
 _CHIP_KEYS = ("format_version", "name", "vendor", "products", "extends", "nan", "source", "mode", "settings")
 _MODE_KEYS = (
     *("inputs", "mixed", "accumulate", "c_dtype", "scale_dtype", "scale_block"),
-    *("rule", "instructions", "k", "evidence", "source"),
+    *("rule", "instructions", "k", "evidence", "mixed_evidence", "source"),
 )
-_INSTRUCTION_KEYS = ("name", "k", "evidence")
+_INSTRUCTION_KEYS = ("name", "k", "evidence", "mixed_evidence")
 # A rule's other parameters are integers.
 _RULE_READERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("rounding", "align_rounding", "c_rounding"), find_rounding),
@@ -92,6 +92,9 @@ def read_modes(table: Table, source: str) -> Iterator[Mode]:
         details = table | _table({"name": entry} if isinstance(entry, str) else entry, _INSTRUCTION_KEYS)
         _require(details, "name")
         instruction = parse_instruction(details["name"])
+        basis = _read(details, "evidence", one_of(*BASES), "document")
+        evidence = Evidence(basis, str(table.get("source", source)))
+        mixed_basis = _read(details, "mixed_evidence", one_of(*BASES), basis)
         for k in _listed(details.get("k") or instruction.k or rule.block):
             yield Mode(
                 instruction=instruction.family,
@@ -103,9 +106,10 @@ def read_modes(table: Table, source: str) -> Iterator[Mode]:
                 scale=_read(table, "scale_dtype", lambda name: find_format(name, SCALE_FORMATS)),
                 scale_block=_read(table, "scale_block", count),
                 rule=rule,
-                evidence=Evidence(
-                    _read(details, "evidence", one_of(*BASES), "document"), str(table.get("source", source))
-                ),
+                evidence=evidence,
+                mixed_evidence=evidence
+                if mixed_basis == basis
+                else Evidence(mixed_basis, f"{evidence.source}; no capture mixes formats"),
             )
 
 

@@ -25,6 +25,8 @@ class Mode:
     scale_block: int | None
     rule: Rule
     evidence: Evidence = field(compare=False)
+    mixed_evidence: Evidence = field(compare=False)
+    """For operands of two formats, which captures seldom cover."""
 
     def __post_init__(self) -> None:
         for fmt in self.inputs:
@@ -33,6 +35,9 @@ class Mode:
     @property
     def pairs(self) -> list[Pair]:
         return [(a, b) for a, b in product(self.inputs, repeat=2) if self.mixed or a == b]
+
+    def evidence_for(self, inputs: Pair) -> Evidence:
+        return self.evidence if inputs[0] == inputs[1] else self.mixed_evidence
 
     def unit(self, inputs: Pair) -> Unit:
         return Unit(self.rule, self.k, inputs, self.accumulate, self.c_format, self.scale, self.scale_block)

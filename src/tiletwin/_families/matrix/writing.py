@@ -1,12 +1,14 @@
 """Writes a GPU device as a device file."""
 
 import dataclasses
-import json
+
+import tomli_w
 
 from tiletwin._devices.base import Evidence
 from tiletwin._devices.settings import split_pair
 from tiletwin._families.matrix.device import MatrixDevice, element_format, mode_of
 from tiletwin._families.matrix.files import FORMAT_VERSION
+from tiletwin._formats.catalogue import Format
 from tiletwin._units.matrix.rules import RULES, Rule
 
 
@@ -17,22 +19,18 @@ def rule_keys(rule: Rule) -> dict[str, object]:
     return {"rule": name} | {item.name: value for item, value in values if value != item.default}
 
 
-def _lines(table: dict[str, object]) -> list[str]:
-    # JSON's strings, numbers, booleans and lists are also TOML's.
-    return [f"{key} = {json.dumps(value, default=str)}" for key, value in table.items()]
-
-
 def device_file_text(device: MatrixDevice, evidence: Evidence) -> str:
     """The one unscaled mode that `device` selects, and its settings."""
     assert device.dtype
     mode = mode_of(device)
-    inputs = list(dict.fromkeys(map(element_format, split_pair(device.dtype))))
-    formats: dict[str, object] = {"inputs": inputs, "mixed": len(inputs) > 1, "accumulate": mode.accumulate}
-    lines = [
-        *_lines({"format_version": FORMAT_VERSION, "source": evidence.source}),
-        "\n[[mode]]",
-        *_lines(formats | rule_keys(mode.rule) | {"k": mode.k, "evidence": evidence.basis}),
-        "\n[settings]",
-        *_lines(dict(device.settings)),
-    ]
-    return "\n".join(lines) + "\n"
+    inputs = list(dict.fromkeys(element_format(name).name for name in split_pair(device.dtype)))
+    keys = {"inputs": inputs, "mixed": len(inputs) > 1, "accumulate": mode.accumulate, **rule_keys(mode.rule)}
+    table = {key: value.name if isinstance(value, Format) else value for key, value in keys.items()}
+    return tomli_w.dumps(
+        {
+            "format_version": FORMAT_VERSION,
+            "source": evidence.source,
+            "mode": [table | {"k": mode.k, "evidence": evidence.basis}],
+            "settings": device.settings,
+        }
+    )
