@@ -5,9 +5,10 @@ is given writes LLVM vector instructions, which lower to AVX2, AVX-512, NEON or 
 and conditions inside `emit` therefore unroll and specialise; `Emitter` has the ones that run later.
 """
 
+from tiletwin._simd.cache import cached_on_disk
 from tiletwin._simd.emitter import Buffer, Emitter, Pointer, Variable
 from tiletwin._simd.guard import Guard
-from tiletwin._simd.kernel import CompiledKernel, LaneKernel, cached_on_disk
+from tiletwin._simd.kernel import CompiledKernel, LaneKernel
 from tiletwin._simd.values import Index, Value, fma, maximum, minimum, multiply_add, where
 
 __all__ = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import operator
@@ -11,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numba
 import numpy as np
@@ -22,12 +21,12 @@ from numpy.typing import DTypeLike
 
 from tiletwin._arrays import Array
 from tiletwin._errors import TiletwinError
+from tiletwin._simd.cache import cached_on_disk
 from tiletwin._simd.emitter import Buffer, Emitter, Pointer
 from tiletwin._simd.values import Value
 
 _Layout = tuple[tuple[np.dtype[Any], int], ...]  # each argument's dtype and number of axes
 _Compiled = Callable[[tuple[Array, ...]], None]
-_Function = TypeVar("_Function")
 LANES = 16
 _SHARED_SOURCES = ("_simd/*.py", "_formats/*.py", "_units/*.py")
 _UNIT = re.compile(r"tiletwin\._units\.(\w+)")
@@ -111,6 +110,7 @@ def _source_digest(module: str) -> str:
     paths = [path for pattern in _SHARED_SOURCES for path in root.glob(pattern)]
     units = set(_UNIT.findall(module))
     if not units and not module.startswith("tiletwin._formats"):
+        paths += root.parent.joinpath(*module.split(".")[:-1]).glob("*.py")  # its own package
         units = {path.name for path in (root / "_units").iterdir()}
     waiting = list(units)
     while waiting:
@@ -120,13 +120,6 @@ def _source_digest(module: str) -> str:
             units |= imported
             waiting += imported
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
-
-
-def cached_on_disk(dispatcher: _Function) -> _Function:
-    """Where no folder can be written, Numba refuses to cache, and each process compiles for itself."""
-    with contextlib.suppress(RuntimeError):
-        dispatcher.enable_caching()  # type: ignore[attr-defined]
-    return dispatcher
 
 
 def _compile(kernel: CompiledKernel, layout: _Layout) -> Any:
