@@ -1,6 +1,5 @@
 """A matrix in CSV, as NumPy, pandas, a spreadsheet or a person writes it."""
 
-import csv
 import re
 from decimal import Decimal
 
@@ -9,6 +8,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._devices.settings import flag
 from tiletwin._errors import InputError
+from tiletwin._files import table
 from tiletwin._files.spec import Spec
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import find_format
@@ -18,7 +18,6 @@ LARGEST_TEXT = 2**28
 
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d{1,4})?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
 _DATA_LINE = re.compile(r"(?:[-+\d.,;|\se\"]|inf|nan)*", re.IGNORECASE)
-_COMMENT = re.compile(r"\s*#(?:\s|$)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 Row = tuple[int, list[str]]
@@ -37,24 +36,12 @@ def _separator(lines: list[str], spec: Spec) -> str:
 
 
 def _rows(spec: Spec) -> list[Row]:
-    if spec.path.stat().st_size > LARGEST_TEXT:
-        raise InputError(f"It is past the limit of {LARGEST_TEXT >> 20} MiB for text. Save it as .npy.")
-    try:
-        lines = spec.path.read_text("utf-8-sig").replace("\N{MINUS SIGN}", "-").split("\n")
-    except UnicodeDecodeError:
-        raise InputError("It is not UTF-8 text. Save it as CSV UTF-8.") from None
-    separator = _separator(lines[:100], spec)
-    rows = []
-    for number, line in enumerate(lines, 1):
-        try:
-            cells = [x.strip() for x in next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))]
-        except csv.Error as error:
-            raise InputError(f"Line {number} is not CSV: {error}.") from None
+    lines = table.read_text(spec.path, LARGEST_TEXT).replace("\N{MINUS SIGN}", "-").split("\n")
+    rows = table.split_rows(lines, _separator(lines[:100], spec))
+    for _, cells in rows:
         while cells and not cells[-1]:
             cells.pop()
-        if cells and not _COMMENT.match(line):
-            rows.append((number, cells))
-    return rows
+    return [row for row in rows if row.cells]
 
 
 def _is_heading(cells: list[str], width: int) -> bool:

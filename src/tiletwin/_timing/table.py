@@ -1,13 +1,12 @@
 """A table of timings in CSV, as a script, a spreadsheet or a person writes it."""
 
-import csv
-import io
 import math
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from tiletwin._errors import InputError
+from tiletwin._files.table import SEPARATORS, decimal_mark, read_text, readings, split_rows
 
 LARGEST_TABLE = 2**25
 CYCLES = "cycles"
@@ -16,8 +15,6 @@ TIME_COLUMNS = (CYCLES, *SECONDS)
 EXTENT_COLUMNS = frozenset(("m", "k", "n", "rows", "cols", "padded_rows", "padded_cols"))
 
 _MOST_TITLE_LINES = 50
-_SPACES = re.compile(r"(?<=\d)[\s'_](?=\d{3}(?!\d))")
-_DECIMAL_MARKS = {".": ",", ",": "."}
 
 
 class Row(NamedTuple):
@@ -45,44 +42,24 @@ def _is_header(cells: list[str]) -> bool:
 def _find_header(lines: list[str]) -> tuple[int, str]:
     """The header's index and the separator. Titles may hold any punctuation, so only the header has a say."""
     for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        for separator in ",;\t|":
+        for separator in SEPARATORS:
             if _is_header(line.split(separator)):
                 return index, separator
     raise InputError("No header names the columns m, k and n, or cols, with commas, semicolons or tabs between them.")
 
 
-def _readings(cell: str) -> dict[str, float]:
-    """The number under each decimal mark that makes sense of the cell."""
-    text, found = _SPACES.sub("", cell), {}
-    for point, comma in _DECIMAL_MARKS.items():
-        whole, mark, fraction = text.partition(point)
-        if comma in fraction or (comma in whole and not re.fullmatch(rf"[1-9]\d{{0,2}}(\{comma}\d{{3}})+", whole)):
-            continue
-        try:
-            found[point] = float(f"{whole.replace(comma, '')}{mark and '.'}{fraction}")
-        except ValueError:
-            continue
-    return found
-
-
 def _with_plain_numbers(rows: list[Row], columns: list[str], separator: str) -> None:
     """Rewrite times and extents with a decimal point and no grouping. The file's clear cases settle the rest."""
     numeric = [name for name in columns if name in EXTENT_COLUMNS or name in TIME_COLUMNS]
-    marked = [
-        (row, name, _readings(cell))
-        for row in rows
-        for name in numeric
-        if not (cell := row.cells.get(name, "0")).isdecimal()
-    ]
-    marks = {mark for *_, readings in marked if len(readings) == 1 for mark in readings}
-    for row, name, readings in marked:
-        values = set(readings.values())
+    marked = [(row, name) for row in rows for name in numeric if not row.cells.get(name, "0").isdecimal()]
+    mark = decimal_mark(row.cells[name] for row, name in marked)
+    for row, name in marked:
+        found = {point: float(text) for point, text in readings(row.cells[name]).items()}
+        values = set(found.values())
         if len(values) > 1 and name not in SECONDS:
             values = {value for value in values if value.is_integer()}
-        if len(values) > 1 and len(marks) == 1:
-            values = {readings[mark] for mark in marks}
-        if len(values) > 1 and separator == "," and "," not in row.cells[name]:
-            values = {readings["."]}
+        if len(values) > 1 and (mark or (separator == "," and "," not in row.cells[name])):
+            values = {found[mark or "."]}
         if len(values) > 1:
             raise InputError(
                 f"Line {row.line}: the mark in {row.cells[name]!r} may set off decimals or thousands. "
@@ -93,21 +70,21 @@ def _with_plain_numbers(rows: list[Row], columns: list[str], separator: str) -> 
 
 
 def _parse(text: str) -> Table:
-    lines = io.StringIO(text).readlines()
+    lines = text.split("\n")
     start, separator = _find_header(lines)
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=False)
-    columns = list(map(column_name, next(reader)))
+    lines[start] = lines[start].lstrip("# ")  # NumPy writes a header as a comment
+    header, *below = split_rows(lines, separator, start)
+    columns = list(map(column_name, header.cells))
     for name in filter(None, columns):
         if columns.count(name) > 1:
             raise InputError(f"Line {start + 1} has the column {name} twice.")
     rows = []
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        if not any(cells) or cells[0].startswith("#") or _is_header(cells):
+    for line, cells in below:
+        if not any(cells) or _is_header(cells):
             continue
         fault = f"It has {len(cells)} cells, but the header has {len(columns)}." if any(cells[len(columns) :]) else None
         named = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
-        rows.append(Row(start + reader.line_num, named, fault))
+        rows.append(Row(line, named, fault))
     if not rows:
         raise InputError("It has no rows below the header.")
     _with_plain_numbers(rows, columns, separator)
@@ -116,12 +93,6 @@ def _parse(text: str) -> Table:
 
 def read_table(path: Path) -> Table:
     try:
-        if path.stat().st_size > LARGEST_TABLE:
-            raise InputError(f"It is past the limit of {LARGEST_TABLE >> 20} MiB.")
-        return _parse(path.read_text("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"Cannot read {path}. It is not UTF-8 text. Save it as CSV UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (InputError, csv.Error) as error:
+        return _parse(read_text(path, LARGEST_TABLE))
+    except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from None
