@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,13 +15,15 @@ from tiletwin._devices.settings import count, flag, integer, one_of, word
 from tiletwin._errors import DeviceError, unknown
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._families.matrix.modes import MatrixChip, Mode
+from tiletwin._families.matrix.products import ChipProduct
 from tiletwin._formats.catalogue import SCALE_FORMATS, find_format, find_rounding
 from tiletwin._units.matrix.rules import ORDERS, RULES, Rule
 
 FORMAT_VERSION = 1
 LARGEST_FILE = 2**20
 
-_CHIP_KEYS = ("format_version", "name", "vendor", "products", "extends", "nan", "source", "mode", "settings")
+_CHIP_KEYS = ("format_version", "name", "vendor", "products", "extends", "nan", "source", "mode", "series", "settings")
+_SERIES_KEYS = ("capability", "threads_per_sm", "targets", "products")
 _MODE_KEYS = (
     *("inputs", "mixed", "accumulate", "c_dtype", "scale_dtype", "scale_block"),
     *("rule", "instructions", "k", "evidence", "mixed_evidence", "source"),
@@ -113,16 +116,40 @@ def read_modes(table: Table, source: str) -> Iterator[Mode]:
             )
 
 
+def _capability(value: object) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d\d?)\.(\d)", word(value))):
+        raise DeviceError(f"Expected a version such as 8.6, not {value!r}.")
+    return int(match[1]), int(match[2])
+
+
+def _series(table: Table) -> list[ChipProduct]:
+    """One `[[series]]` table: the products that share a compiler's target, and then that target's names."""
+    shared = ChipProduct("", None, _read(table, "capability", _capability), _read(table, "threads_per_sm", count))
+    _read(table, "products", _table)
+    products = []
+    for name, entry in table.get("products", {}).items():
+        with _within(name):
+            details = _table(entry if isinstance(entry, Mapping) else {"sms": entry}, ("sms", "also"))
+            also = tuple(map(str, _listed(details.get("also", []))))
+            products.append(dataclasses.replace(shared, name=word(name), sms=_read(details, "sms", count), also=also))
+    return products + [(products or [shared])[0].called(word(name)) for name in _listed(table.get("targets", []))]
+
+
 def _gpu_chip(table: Table, identity: Chip, parent: Chip | None) -> MatrixChip:
     modes: list[Mode] = []
     for number, entry in enumerate(_listed(table.get("mode", [])), 1):
         with _within(f"mode {number}"):
             modes += read_modes(_table(entry), str(table.get("source", "a device file")))
+    with _within("series"):
+        catalogue = [x for entry in _listed(table.get("series", [])) for x in _series(_table(entry, _SERIES_KEYS))]
     inherited = parent if isinstance(parent, MatrixChip) else None
     if not modes and not inherited:
         raise DeviceError("The file needs at least one [[mode]] table, or extends.")
     return MatrixChip(
-        **vars(identity),
+        name=identity.name,
+        vendor=identity.vendor,
+        products=(*identity.products, *(product.name for product in catalogue)),
+        catalogue=tuple(catalogue) or (inherited.catalogue if inherited else ()),
         modes=(*modes, *(inherited.modes if inherited else ())),
         nan=_read(table, "nan", one_of("ones", "quiet"), inherited.nan if inherited else "quiet"),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from tiletwin._devices.base import Chip, Evidence
+from tiletwin._families.matrix.products import ChipProduct
 from tiletwin._formats.catalogue import Format
 from tiletwin._units.matrix.rules import Rule
 from tiletwin._units.matrix.unit import Unit
@@ -49,3 +50,10 @@ class MatrixChip(Chip):
     """In order of preference: the first that fits the settings is the default."""
     nan: str
     """`ones` if a NaN result has every fraction bit set, or `quiet` for the top one alone."""
+    catalogue: tuple[ChipProduct, ...] = field(default=(), compare=False)
+    """The usual product comes first."""
+
+    def product(self, name: str) -> ChipProduct:
+        """The figures for a device's name. A name that is no product's has those of the usual one."""
+        usual = self.catalogue[0].called(name) if self.catalogue else ChipProduct(name)
+        return next((product for product in self.catalogue if product.name == name), usual)
