@@ -1,4 +1,4 @@
-"""Results as plain data for JSON."""
+"""Results as plain data for JSON, and as tables."""
 
 import dataclasses
 import math
@@ -9,9 +9,25 @@ from typing import Any, Self
 
 import numpy as np
 
+from tiletwin._tables import Block, Table, as_html, as_text
+
 
 class Record:
     """Base of the dataclasses that the public functions return."""
+
+    def __init_subclass__(cls) -> None:
+        if "_tables" in vars(cls):  # a prompt shows repr, and a dataclass leaves one that the class has
+            cls.__repr__ = cls.__str__  # type: ignore[assignment,method-assign]
+
+    def _tables(self) -> list[Block]:
+        """What `print`, a notebook and the command line show."""
+        return [Table(None, self.as_dict().items())]
+
+    def __str__(self) -> str:
+        return as_text(self._tables())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._tables())
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as strict JSON data, under the keys that `--json` prints."""

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from quicktions import Fraction  # the standard library's class, compiled: these boxes are asked millions of sums
 
-from tiletwin._devices.lookup import ARCHITECTURES, built_in_chip
+from tiletwin._devices.lookup import architectures
 from tiletwin._families.matrix.modes import MatrixChip
 
 # fraction bits, least normal exponent, largest exponent
@@ -143,8 +143,8 @@ def random_box(seed):
 def built_in_modes():
     """One spelling for each distinct arithmetic and pair of formats."""
     seen = {}
-    for name in ARCHITECTURES:
-        chip = built_in_chip(name)
+    for bare in architectures():
+        name, chip = bare.name, bare._chip
         for mode in chip.modes if isinstance(chip, MatrixChip) else ():
             pairs = [(x, x) for x in mode.inputs] + [mode.inputs[:2]] * mode.mixed
             for a, b in pairs if mode.scale is None and mode.c_format == mode.accumulate else ():

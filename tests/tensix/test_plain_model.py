@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import tiletwin as tw
 from tiletwin._formats.catalogue import BF16, FP16, FP32, find_format

@@ -43,10 +43,10 @@ def _operand_formats(problem: Problem, device: Device) -> dict[str, str]:
 
 def _program_config(problem: Problem, device: TensixDevice) -> list[str]:
     batches, rows, columns = problem.shape
-    across, down = device._chip.grid
+    across, down = device._cores
     return [
         "blocks = ttnn.MatmulMultiCoreReuseMultiCastProgramConfig(",
-        f"    compute_with_storage_grid_size={device._chip.grid}, in0_block_w={device.in0_block_w},",
+        f"    compute_with_storage_grid_size={device._cores}, in0_block_w={device.in0_block_w},",
         f"    per_core_M={ceil_div(batches * ceil_div(rows, TILE), down)},",
         f"    per_core_N={ceil_div(columns, TILE * across)},",
         "    out_subblock_h=1, out_subblock_w=1, transpose_mcast=False, fused_activation=None,",

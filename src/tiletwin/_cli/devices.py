@@ -17,7 +17,7 @@ def devices(
     from tiletwin._devices.listing import describe
 
     if device is None:
-        chips = [describe(lookup.device(name)) for name in lookup.ARCHITECTURES]
+        chips = list(map(describe, lookup.architectures()))
         if as_json:
             print_json({"devices": chips})
         else:

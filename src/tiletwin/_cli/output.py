@@ -1,34 +1,29 @@
 """How every command prints: tables, JSON, errors and progress."""
 
 import json
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from tiletwin._tables import Table, printable
+
 FAILED = 1
 BAD_INPUT = 2
 
 _QUIET_SECONDS = 2
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _as_text(value: object) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(value))
 
 
 def print_text(text: object = "") -> None:
-    print(_as_text(text))
+    print(printable(text))
 
 
 def print_piece(text: str) -> None:
-    print(_as_text(text), end="", flush=True)
+    print(printable(text), end="", flush=True)
 
 
 def print_error(message: str) -> None:
-    print(f"Error: {_as_text(message)}", file=sys.stderr)
+    print(f"Error: {printable(message)}", file=sys.stderr)
 
 
 def print_json(data: object) -> None:
@@ -38,13 +33,7 @@ def print_json(data: object) -> None:
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    """Cells are never cut or wrapped, so that a device's spelling can be copied."""
-    lines = [[_as_text(cell) for cell in row] for row in ([header, *rows] if header else rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    if header:
-        lines.insert(1, ["-" * width for width in widths])
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(Table(header, rows))
 
 
 def print_fields(rows: Iterable[tuple[str, object]]) -> None:

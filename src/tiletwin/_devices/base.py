@@ -7,7 +7,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Literal, Self, get_args
+from typing import ClassVar, Literal, Self, get_args
 
 from tiletwin._devices.counterfactuals import WHAT_IFS
 from tiletwin._devices.settings import Reader, Setting, spell
@@ -50,6 +50,8 @@ class Device(ABC):
     Each setting is an attribute, which is None while the choice is left to the chip and the data.
     """
 
+    _family: ClassVar[str]
+    """The package in `_families` that models it."""
     name: str
     """The product, the architecture or the device file that was asked for."""
     _chip: Chip

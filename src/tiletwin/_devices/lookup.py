@@ -1,39 +1,27 @@
 """Turns a name, a text spelling or a file into a device."""
 
+import dataclasses
 import functools
 import os
 import re
-from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
-from tiletwin._devices.base import Chip, Device
-from tiletwin._devices.settings import parse_list, spell, split_pair, word
+from tiletwin._devices.base import Device
+from tiletwin._devices.settings import parse_list, word
 from tiletwin._errors import DeviceError, unknown
-from tiletwin._families.ipu.device import IPU21, IpuDevice
-from tiletwin._families.matrix.device import MatrixDevice
-from tiletwin._families.matrix.files import RULE_KEYS, read_device_file, read_modes
-from tiletwin._families.matrix.modes import MatrixChip
-from tiletwin._families.tensix.device import BLACKHOLE, WORMHOLE, TensixChip, TensixDevice
+from tiletwin._plugins import family_names, family_part
 
 DeviceLike: TypeAlias = Device | str | os.PathLike[str]
 
 CUSTOM = "custom"
-_OTHER_CHIPS = {chip.name: chip for chip in (WORMHOLE, BLACKHOLE, IPU21)}
-ARCHITECTURES = (
-    *("volta", "turing", "ampere", "ada", "hopper", "blackwell", "rtx-blackwell"),
-    *("cdna1", "cdna2", "cdna3"),
-    *_OTHER_CHIPS,
-)
 _NAME_AND_SETTINGS = re.compile(r"(?P<name>.*?)(?::(?P<settings>\s*(?:[\w-]+\s*=.*)?))?", re.DOTALL)
 
 
 @functools.cache
-def built_in_chip(architecture: str) -> Chip:
-    if architecture in _OTHER_CHIPS:
-        return _OTHER_CHIPS[architecture]
-    return read_device_file(
-        Path(__file__).parents[1] / "_families/matrix/chips" / f"{architecture}.toml", _parent_chip
-    )[0]
+def architectures() -> tuple[Device, ...]:
+    """Each built-in chip with no settings, by vendor."""
+    found = (bare for family in family_names() for bare in family_part(family, "catalogue").devices())
+    return tuple(sorted(found, key=lambda bare: bare._chip.vendor))
 
 
 def _squeezed(name: object) -> str:
@@ -41,46 +29,21 @@ def _squeezed(name: object) -> str:
 
 
 @functools.cache
-def _names() -> dict[str, tuple[str, Chip]]:
-    chips = map(built_in_chip, ARCHITECTURES)
-    return {_squeezed(name): (name, chip) for chip in chips for name in (chip.name, *chip.products)}
+def _names() -> dict[str, tuple[str, Device]]:
+    return {_squeezed(name): (name, bare) for bare in architectures() for name in (bare.name, *bare._chip.products)}
 
 
-def _named_chip(name: object) -> tuple[str, Chip]:
+def _named(name: object) -> Device:
     found = _names().get(_squeezed(name))
     if found is None:
         message = unknown("device", name, (known for known, _ in _names().values()))
         raise DeviceError(f"{message} Settings follow a colon, as in h100:dtype=bf16.")
-    return found
+    return dataclasses.replace(found[1], name=found[0])
 
 
-def _parent_chip(name: object) -> Chip:
-    # The built-in chips extend one another by architecture, before the table of names exists.
-    return built_in_chip(word(name)) if word(name) in ARCHITECTURES else _named_chip(name)[1]
-
-
-def _bare(name: str, chip: Chip) -> Device:
-    if isinstance(chip, MatrixChip):
-        return MatrixDevice(name, chip)
-    return TensixDevice(name, chip) if isinstance(chip, TensixChip) else IpuDevice(name, chip)
-
-
-def _custom(settings: dict[str, object]) -> Device:
-    """A one-mode chip, described by the keys of a device file's `[[mode]]` among the settings."""
-    unit = {key: settings.pop(key) for key in sorted(settings) if key in RULE_KEYS or key in ("rule", "k")}
-    unit = {key: value for key, value in unit.items() if value is not None}
-    if not settings.get("dtype"):
-        raise DeviceError("A custom device needs a dtype and a rule, as in custom:dtype=fp16,block=8,align_bits=24.")
-    dtype = settings["dtype"]
-    inputs = list(
-        dtype if isinstance(dtype, tuple | list) else split_pair(dtype) if isinstance(dtype, str) else [dtype]
-    )
-    shared = {
-        key: settings[key] for key in ("accumulate", "c_dtype", "scale_dtype", "scale_block") if settings.get(key)
-    }
-    modes = tuple(read_modes(unit | shared | {"inputs": inputs, "mixed": True}, "the device's own settings"))
-    chip = MatrixChip(CUSTOM, "", (), modes, nan="quiet")
-    return MatrixDevice(CUSTOM, chip, _definition=word(spell(unit))).replace(**settings)
+def _described() -> Any:
+    """The catalogue of the family whose chips users can describe."""
+    return family_part("matrix", "catalogue")
 
 
 def _is_file(name: str) -> bool:
@@ -89,7 +52,7 @@ def _is_file(name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _built_in(name: str, settings: tuple[tuple[str, str], ...]) -> Device:
-    return _bare(*_named_chip(name)).replace(**dict(settings))
+    return _named(name).replace(**dict(settings))
 
 
 def device(name: DeviceLike, /, **settings: object) -> Device:
@@ -111,10 +74,9 @@ def device(name: DeviceLike, /, **settings: object) -> Device:
         raise DeviceError(f'A device is a name such as "h100", a device file or a record, not {name!r}.')
 
     if isinstance(name, os.PathLike) or _is_file(chip_name):
-        chip, from_file = read_device_file(Path(chip_name), _parent_chip)
-        return _bare(chip_name, chip).replace(**(from_file | listed | settings))
+        return cast(Device, _described().from_file(chip_name, listed | settings, lambda parent: _named(parent)._chip))
     if word(chip_name) == CUSTOM:
-        return _custom({**listed, **settings})
+        return cast(Device, _described().custom(CUSTOM, listed | settings))
     if settings:
-        return _bare(*_named_chip(chip_name)).replace(**(listed | settings))
+        return _named(chip_name).replace(**(listed | settings))
     return _built_in(chip_name, tuple(listed.items()))

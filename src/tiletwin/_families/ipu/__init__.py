@@ -1,1 +1,1 @@
-"""x"""
+"""Graphcore's IPU, whose timing is modelled but not its arithmetic."""

@@ -1,12 +1,10 @@
-"""Graphcore's IPU, whose timing is modelled but not its arithmetic."""
+"""An IPU's settings."""
 
 from dataclasses import dataclass
 
-from tiletwin._devices.base import Chip, Device, Evidence
+from tiletwin._devices.base import Device, Evidence
 from tiletwin._devices.settings import one_of, setting
 from tiletwin._formats.catalogue import find_format, is_format
-
-IPU21 = Chip("ipu21", "Graphcore", ("c600",))
 
 
 def _format(value: object) -> str:
@@ -16,6 +14,7 @@ def _format(value: object) -> str:
 
 @dataclass(frozen=True, repr=False)
 class IpuDevice(Device):
+    _family = "ipu"
     dtype: str | None = setting(_format, "The operands' format: fp16 (the default) or fp8.")
 
     def _matmul_evidence(self) -> Evidence:

@@ -56,6 +56,7 @@ def element_format(operand_format: str) -> Format:
 
 @dataclass(frozen=True, repr=False)
 class MatrixDevice(Device):
+    _family = "matrix"
     _chip: MatrixChip
     dtype: str | None = setting(pair_of(_operand_format), "The operands' format, or a pair such as e4m3/e5m2.")
     accumulate: str | None = setting(_format, "The accumulator's format.")

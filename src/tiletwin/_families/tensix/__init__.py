@@ -1,1 +1,1 @@
-"""x"""
+"""Tenstorrent's chips."""

@@ -77,7 +77,7 @@ def resolved(
     elif device.preset == "ttnn" and op != "matmul":
         chosen |= ttnn.vector_defaults(op, stored == "fp32")
     elif device.preset == "ttnn" and shape:
-        chosen |= ttnn.matmul_defaults(given, inputs, shape, device._chip.grid, device.architecture == "wormhole")
+        chosen |= ttnn.matmul_defaults(given, inputs, shape, device._cores, device.architecture == "wormhole")
     chosen |= given
 
     dst = "fp32" if chosen["fp32_dest_acc_en"] else "fp16" if dtype == "fp16" else "bf16"

@@ -1,10 +1,11 @@
 """Tenstorrent's devices and their settings, in tt-metal's own spelling where it has one."""
 
+import operator
 from dataclasses import dataclass
 
 from tiletwin._devices.base import Chip, Device, Evidence
 from tiletwin._devices.counterfactuals import read_stages, read_what_ifs
-from tiletwin._devices.settings import count, flag, one_of, pair_of, setting, split_pair
+from tiletwin._devices.settings import count, flag, one_of, pair_of, setting, split_pair, word
 from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._formats.catalogue import BF16, FP16, FP32
 from tiletwin._formats.tile_formats import BFP4_B, BFP8_B, find_tile_format
@@ -16,11 +17,16 @@ TTSIM = Evidence("simulator", "ttsim 1.10.0")
 @dataclass(frozen=True)
 class TensixChip(Chip):
     grid: tuple[int, int]
-    """Columns and rows of the cores that compute."""
+    """Columns and rows of the cores that compute, on a card as it is sold."""
+    largest_grid: tuple[int, int]
+    """Of the whole die."""
 
 
-WORMHOLE = TensixChip("wormhole", "Tenstorrent", ("n150", "n300", "wormhole-b0"), grid=(8, 8))
-BLACKHOLE = TensixChip("blackhole", "Tenstorrent", ("p150", "p150a", "p150b"), grid=(13, 10))
+def _grid(value: object) -> str:
+    sides = value if isinstance(value, tuple | list) else word(value).split("x")
+    if len(sides) != 2:
+        raise DeviceError(f"Expected columns by rows, such as 8x9, not {value!r}.")
+    return "x".join(str(count(side)) for side in sides)
 
 
 def _format(value: object) -> str:
@@ -37,8 +43,10 @@ def _buffer_format(value: object) -> str:
 
 @dataclass(frozen=True, repr=False)
 class TensixDevice(Device):
+    _family = "tensix"
     _chip: TensixChip
     preset: str | None = setting(one_of("ttnn", "herrera"), "Fill in a library's choices: ttnn or herrera.")
+    grid: str | None = setting(_grid, "The cores that compute, as columns by rows, such as 8x9.")
     dtype: str | None = setting(pair_of(_format), "The operands' format, or a pair such as bf16/bfp8_b.")
     math_fidelity: str | None = setting(one_of(*FIDELITIES), "LoFi, HiFi2, HiFi3 or HiFi4 (the default).")
     fp32_dest_acc_en: bool | None = setting(flag, "An fp32 Dst. The default is true only for Float32 inputs.")
@@ -65,10 +73,20 @@ class TensixDevice(Device):
     exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
     what_if: str | None = setting(read_what_ifs, "Changes to the kernel or the chip, joined by +.")
 
+    @property
+    def _cores(self) -> tuple[int, int]:
+        """Columns and rows."""
+        if self.grid is None:
+            return self._chip.grid
+        columns, rows = map(int, self.grid.split("x"))
+        return columns, rows
+
     def _matmul_evidence(self) -> Evidence:
         return TTSIM
 
     def _check(self) -> None:
+        if any(map(operator.gt, self._cores, self._chip.largest_grid)):
+            raise DeviceError(f"grid is {self.grid}, but the chip has only {_grid(self._chip.largest_grid)} cores.")
         operands = split_pair(self.dtype) if self.dtype else ()
         if "fp16" in operands and self.dtype != "fp16":
             raise NotModelledError("On Tensix, fp16 pairs only with fp16. The other formats mix freely.")
