@@ -9,6 +9,7 @@ from tiletwin._simd.cache import cached_on_disk
 from tiletwin._simd.emitter import Buffer, Emitter, Pointer, Variable
 from tiletwin._simd.guard import Guard
 from tiletwin._simd.kernel import CompiledKernel, LaneKernel
+from tiletwin._simd.shuffles import columns, joined, lane_of, look_up
 from tiletwin._simd.values import Index, Value, fma, maximum, minimum, multiply_add, where
 
 __all__ = [
@@ -22,7 +23,11 @@ __all__ = [
     "Value",
     "Variable",
     "cached_on_disk",
+    "columns",
     "fma",
+    "joined",
+    "lane_of",
+    "look_up",
     "maximum",
     "minimum",
     "multiply_add",

@@ -117,6 +117,9 @@ class Value:
     def round_away(self) -> Value:
         return _intrinsic("round", self)
 
+    def sqrt(self) -> Value:
+        return _intrinsic("sqrt", self)
+
     def with_sign_of(self, other: Value) -> Value:
         return _intrinsic("copysign", self, other)
 
