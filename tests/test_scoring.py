@@ -77,3 +77,25 @@ def test_random_data_is_seeded_and_uses_every_fraction_bit():
     assert not np.array_equal(words, tw.testing.random(4000, "bf16", seed=6).view(np.uint32))
     assert not (words & 0xFFFF).any()
     assert len(set(words >> 16 & 0x7F)) == 128
+
+
+@pytest.mark.parametrize(
+    "metric",
+    "max_abs max_abs_finite mean_error gain relative_l2 worst_row_error ulp_p50 ulp_p90 ulp_p99 ulp_max".split(),  # noqa: SIM905
+)
+@pytest.mark.parametrize(("expected", "actual"), [(1, np.nan), (1, np.inf), (np.nan, 1), (np.inf, -np.inf)])
+def test_an_unexpected_non_finite_value_fails_every_gate_on_an_error(metric, expected, actual):
+    assert not tw.compare([2, 3, expected], [2, 3, actual]).passes(f"{metric}<1e30")
+    assert tw.compare([2, 3, actual], [2, 3, actual]).passes(f"{metric}<1e-30")
+    with pytest.raises(AssertionError, match=f"{metric}<1 .a non-finite value"):
+        tw.testing.assert_matches([2, expected], [2, actual], f"{metric}<1")
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1, 1e300])
+def test_gain_sees_a_shrinking_that_cancels_in_the_mean(scale):
+    x, y = np.array([4.0, -4, 1, -1]), np.array([3.5, -3.5, 1, -1])
+    score = tw.compare(x * scale, y * scale)
+    assert score.mean_error == 0
+    assert score.gain == pytest.approx(statistics.linear_regression(x, y, proportional=True).slope - 1)
+    assert (score.passes("gain<0.1"), score.passes("abs(gain)<0.1"), score.passes("abs(gain)<0.2")) == (1, 0, 1)
+    assert tw.compare([0, 0], [1, 2]).gain is None

@@ -36,6 +36,14 @@ def norm(x: Array) -> float:
     return math.sqrt(_dot(scaled, scaled)) / scale
 
 
+def gain(error: Array, expected: Array) -> float | None:
+    """The least-squares slope of `error` on `expected`, through the origin. Both must be finite."""
+    error_scale, scale = _unit_scale(error), _unit_scale(expected)
+    scaled = expected.reshape(-1) * scale
+    size = _dot(scaled, scaled)
+    return _dot(error.reshape(-1) * error_scale, scaled) / size / error_scale * scale if size else None
+
+
 def _why_no_pcc(x: Array, name: str) -> str | None:
     if not np.isfinite(x).all():
         return f"{name} is not finite"
@@ -176,4 +184,5 @@ def _score(x: Array, y: Array, shape: tuple[int, ...], fmt: Format) -> Score:
         first_nonfinite=None if all_finite else element(int((broken if broken.any() else ~finite).argmax())),
         pcc_undefined=undefined,
         tt_metal_pcc=_tt_metal_pcc(x, y) if undefined else pcc,
+        gain=gain(error, want),
     )

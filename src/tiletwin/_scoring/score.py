@@ -1,5 +1,6 @@
 """What a comparison reports."""
 
+import math
 from dataclasses import dataclass
 
 from tiletwin._records import Record
@@ -19,7 +20,7 @@ class Element(Record):
 class Score(Record):
     """How far `actual` is from `expected`. A figure that is undefined is None.
 
-    The figures from `max_abs_finite` to `ulp_max` cover the positions where both sides are finite.
+    The figures from `max_abs_finite` to `ulp_max`, and `gain`, cover the positions where both sides are finite.
     """
 
     pcc: float | None
@@ -51,7 +52,17 @@ class Score(Record):
     """Why there is no `pcc`."""
     tt_metal_pcc: float | None
     """What tt-metal's `comp_pcc` reports, which reads NaN and infinity as 0."""
+    gain: float | None = None
+    """How much too large `actual` is: the g for which `(1 + g) * expected` fits it best."""
+
+    @property
+    def unexpected_nonfinite(self) -> bool:
+        """Whether a NaN or an infinity, on either side, stands against a different value."""
+        return self.first_nonfinite is not None and self.max_abs == math.inf
 
     def passes(self, gate: str) -> bool:
-        """Whether every condition holds, as in `"pcc>=0.999,max_abs<0.05"`. An undefined figure fails."""
+        """Whether every condition holds, as in `"pcc>=0.999,max_abs<0.05,abs(gain)<1e-4"`.
+
+        An undefined figure fails, and an unexpected non-finite value fails every condition on an error.
+        """
         return all(condition.holds(self) for condition in parse_gate(gate))

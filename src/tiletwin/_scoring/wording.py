@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tiletwin._scoring.gates import parse_gate
+from tiletwin._scoring.gates import Condition, parse_gate
 from tiletwin._scoring.score import Element, Score
 
 
@@ -46,6 +46,7 @@ def score_rows(score: Score) -> list[tuple[str, str]]:
         ("PCC", pcc),
         ("max abs error", max_abs),
         ("mean signed error", figure(score.mean_error)),
+        ("gain", figure(score.gain)),
         ("relative L2", figure(score.relative_l2)),
         (
             "worst row",
@@ -60,9 +61,15 @@ def score_rows(score: Score) -> list[tuple[str, str]]:
     return rows + [("" if rank else "worst elements", _pair(x)) for rank, x in enumerate(score.worst)]
 
 
+def _why_failed(condition: Condition, score: Score) -> str:
+    if condition.is_void(score):
+        return "a non-finite value stands against a different one"
+    value = condition.value(score)
+    return "it is undefined" if value is None else f"it is {value:.10g}"
+
+
 def gate_outcome(score: Score, gate: str) -> str:
     failed = [condition for condition in parse_gate(gate) if not condition.holds(score)]
     if not failed:
         return f"passed: {', '.join(map(str, parse_gate(gate)))}"
-    values = ("undefined" if (value := x.value(score)) is None else f"{value:.10g}" for x in failed)
-    return "FAILED: " + ", ".join(f"{x} (it is {value})" for x, value in zip(failed, values, strict=True))
+    return "FAILED: " + ", ".join(f"{condition} ({_why_failed(condition, score)})" for condition in failed)
