@@ -2,7 +2,10 @@
 
 import os
 import pickle
+import tracemalloc
+from argparse import Namespace
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -169,3 +172,97 @@ def test_pickles_are_never_executed():
         with pytest.raises(tw.InputError, match="never loaded"):
             tw.load(name)
     assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "m.ckpt", "m.pt", "m.pth.tar"])
+def test_checkpoints_by_any_name(name, zipped, protocol):
+    x = torch.from_numpy(X)
+    tagged = x.bfloat16()
+    tagged.note = "an attribute"
+    state = {
+        "first": x.half(),
+        "view": x.T[1:, ::2],
+        "tagged": tagged,
+        "one": x[1, 2],
+        "wide": x.double()[:1].expand(2, 4),
+    }
+    saved = {"state_dict": state, "settings": Namespace(rate=np.float64(3)), "trap": MakesAFolder()}
+    torch.save(saved, name, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    for key, tensor in state.items():
+        assert_same_bits(tw.load(f"{name}:state_dict.{key}"), tensor.double())
+    with pytest.raises(tw.InputError, match=r"argparse\.Namespace.*never loaded"):
+        tw.load(f"{name}:settings")
+    assert not os.path.exists("ran")
+
+
+def test_tensors_that_are_not_plain_are_refused_or_resolved():
+    x = torch.from_numpy(X)
+    torch.save({"sparse": x.to_sparse(), "negated": x._neg_view(), "meta": x.to("meta"), "numpy": X}, "m.pt")
+    assert_same_bits(tw.load("m.pt:negated"), -X)
+    for source in ("m.pt:sparse", "m.pt:meta", "m.pt:numpy"):
+        with pytest.raises(tw.InputError, match="dense tensor"):
+            tw.load(source)
+    with pytest.raises(tw.InputError, match="Pick one"):
+        tw.load("m.pt")
+
+
+def test_gguf_tensors():
+    blocks = np.zeros((2, 34), np.uint8)  # Q8_0: a scale in fp16, and 32 integers
+    blocks[:, :2], blocks[:, 2:] = np.array([0.25], np.float16).view(np.uint8), np.arange(64).reshape(2, 32)
+    writer, kinds = gguf.GGUFWriter("m.gguf", "llama"), gguf.GGMLQuantizationType
+    writer.add_tensor("w", X)
+    writer.add_tensor("bf16", X.astype(ml_dtypes.bfloat16).view(np.uint8), raw_dtype=kinds.BF16)
+    writer.add_tensor("q", blocks, raw_dtype=kinds.Q8_0)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    assert_same_bits(tw.load("m.gguf:w"), X)
+    assert_same_bits(tw.load("m.gguf:bf16"), X.astype(ml_dtypes.bfloat16))
+    assert_same_bits(tw.load("m.gguf:q"), np.arange(64).reshape(2, 32) / 4)
+    with pytest.raises(tw.InputError, match="truncated"):
+        tw.load(write("m.gguf", read("m.gguf")[:-60]) + ":q")
+
+
+@pytest.mark.parametrize("key", ["/layer/0/out", "dense/kernel:0", "a,b", "c:\\d"])
+def test_keys_that_look_like_paths(key):
+    np.savez("k.npz", **{key: X, "other": X + 1})
+    assert_same_bits(tw.load(f"k.npz:{key}"), X)
+
+
+def test_a_file_is_known_by_its_contents():
+    np.savez("x.npz", x=X)
+    assert_same_bits(tw.load(write("x.npy", read("x.npz"))), X)
+    safetensors.torch.save_file({"w": torch.from_numpy(X)}, "weights.sft")
+    assert_same_bits(tw.load("weights.sft:w"), X)
+    with pytest.raises(tw.InputError, match="not a NumPy, PyTorch"):
+        tw.load(write("m.h5", b"\x89HDF\r\n") + ":w")
+
+
+@pytest.mark.parametrize(("name", "save"), [("m.safetensors", safetensors.torch.save_file), ("m.pt", torch.save)])
+def test_a_small_tensor_costs_little_memory(name, save):
+    small = torch.from_numpy(X).to(torch.float8_e4m3fn)
+    save({"large": torch.zeros(2**22), "small": small}, name)
+    tw.load(f"{name}:small")
+    tracemalloc.start()
+    loaded, (_, peak) = tw.load(f"{name}:small"), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert_same_bits(loaded, small.float())
+    assert peak < 2**20
+
+
+def test_two_fp4_codes_in_a_byte():
+    pairs, values = np.array([[0x21, 0xF7]], np.uint8), np.array([[0.5, 1, 6, -6]])
+    np.save("x.npy", pairs)
+    write("x.bin", pairs.tobytes())
+    for source in ("x.npy:format=fp4", "x.bin:format=fp4,shape=1x2", "x.bin:format=fp4,shape=1x4"):
+        with pytest.raises(tw.InputError, match="packed=low"):
+            tw.load(source)
+    tensor = torch.from_numpy(pairs).view(torch.float4_e2m1fn_x2)
+    torch.save(tensor, "x.pt")
+    safetensors.torch.save_file({"x": tensor}, "x.safetensors")
+    for source in ("x.npy:format=fp4,packed=low", "x.bin:format=fp4,shape=1x4,packed=low", "x.pt", "x.safetensors"):
+        assert_same_bits(tw.load(source), values)
+    assert_same_bits(tw.load("x.npy:format=fp4,packed=high"), values[:, [1, 0, 3, 2]])
+    with pytest.raises(tw.InputError, match="6 bits"):
+        tw.load("x.npy:format=e3m2")

@@ -35,6 +35,11 @@ def compare(
     if report:
         require_writable(report, (parse_spec(source).path for source in (expected, actual)))
     want, got = load_all(expected, actual)
+    if want.squeeze().shape == got.squeeze().shape:  # text cannot tell a vector from a row or a column
+        if _is_flat_text(actual):
+            got = got.reshape(want.shape)
+        elif _is_flat_text(expected):
+            want = want.reshape(got.shape)
     score = compare_arrays(want, got, dtype=dtype)
     if report:
         page = Page("Comparison", f"{score.mismatches:,} of {score.elements:,} elements differ.")
@@ -44,6 +49,14 @@ def compare(
         page.errors(score, want, got)
         page.save(report)
     finish_with_score(score, gate, as_json, {}, [])
+
+
+def _is_flat_text(source: str) -> bool:
+    from tiletwin._files.sources import TEXT_EXTENSIONS
+    from tiletwin._files.spec import parse_spec
+
+    spec = parse_spec(source)
+    return spec.extension in TEXT_EXTENSIONS and spec.shape is None
 
 
 def finish_with_score(

@@ -2,18 +2,24 @@
 
 The file is JSON Lines. The first line names the format and its version, and each later one holds a point's key and
 result. A key is a digest of all that the result depends on, so sweeps can share a file and never mix up points.
+That includes the release, so another release's points stay in the file but are run again.
 """
 
+import dataclasses
+import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+import tiletwin
 from tiletwin._cluster import Workers
 from tiletwin._errors import InputError
-from tiletwin._files.atomic import replacing
+from tiletwin._files.atomic import replacing, require_writable
 from tiletwin._parallel import Progress
 from tiletwin._records import Record, plain
 
@@ -40,6 +46,39 @@ def _read(path: Path) -> dict[str, Any]:
     return {str(entry.get("key")): entry.get("result") for entry in entries[1:] if isinstance(entry, dict)}
 
 
+@functools.cache
+def _code_digest() -> str:
+    """Checkouts between two releases share a version number, but not their arithmetic."""
+    files = sorted(path for kind in ("py", "toml") for path in Path(tiletwin.__file__).parent.rglob(f"*.{kind}"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def _in_full(value: Any) -> Any:
+    """Every field, private ones too. A device's text gives only its file's path, and not the rules in that file."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (item.name for item in dataclasses.fields(value) if item.compare)
+        return [type(value).__name__, {name: _in_full(getattr(value, name)) for name in fields}]
+    if isinstance(value, Mapping):
+        return {str(key): _in_full(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_in_full, value))
+    return plain(value)
+
+
+def _keys(points: Sequence[object], context: str) -> list[str]:
+    shared = [tiletwin.__version__, _code_digest(), np.__version__, context]  # NumPy draws data and gives references
+    texts = (json.dumps([shared, _in_full(point)], sort_keys=True) for point in points)
+    return [hashlib.sha256(text.encode()).hexdigest() for text in texts]
+
+
+def _append(path: Path, entry: object) -> None:
+    try:
+        with path.open("a") as stream:
+            stream.write("\n" + json.dumps(entry))  # starting with the line break ends any line that was cut short
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. The points that it holds are kept.") from None
+
+
 def resumable_map(
     workers: Workers,
     function: Callable[[Any, Any], _Result],
@@ -54,26 +93,21 @@ def resumable_map(
     path, keys = None if resume is None else Path(resume), []
     try:
         if path:
-            known, shared = _read(path), context()
-            keys = [
-                hashlib.sha256(json.dumps([shared, plain(point)], sort_keys=True).encode()).hexdigest()
-                for point in points
-            ]
+            known, keys = _read(path), _keys(points, context())
             results = {index: kind._from_dict(known[key]) for index, key in enumerate(keys) if key in known}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise (error if isinstance(error, InputError) else InputError(f"{path} has a damaged result.")) from None
     missing = [index for index in range(len(points)) if index not in results]
+    if path and missing:
+        require_writable(path)
 
     def finished(number: int, result: _Result) -> None:
         index = missing[number]
         results[index] = result
         if path:
-            with path.open("a") as stream:  # starting with the line break ends any line that was cut short
-                stream.write(
-                    "\n" + json.dumps({"key": keys[index], "point": plain(points[index]), "result": plain(result)})
-                )
+            _append(path, {"key": keys[index], "point": plain(points[index]), "result": plain(result)})
 
     workers.each(function, [points[index] for index in missing], finished, progress)
     return [results[index] for index in range(len(points))]

@@ -2,17 +2,46 @@
 
 import math
 import os
+import re
+from collections.abc import Callable
 
 from tiletwin._arrays import Array, as_array
 from tiletwin._errors import DeviceError, InputError, unknown
-from tiletwin._files.containers import read_npy, read_npz, read_safetensors, read_torch
+from tiletwin._files.gguf_files import read_gguf
+from tiletwin._files.numpy_files import read_npy, read_npz
 from tiletwin._files.raw import RAW_OPTIONS, read_raw, typed
 from tiletwin._files.recipes import RECIPES, Recipes
+from tiletwin._files.safetensors_files import read_safetensors
 from tiletwin._files.spec import Spec, parse_spec
 from tiletwin._files.text import TEXT_OPTIONS, read_text
+from tiletwin._files.torch_files import read_torch
 
-_KEYED = {".npz": read_npz, ".pt": read_torch, ".pth": read_torch, ".safetensors": read_safetensors}
 TEXT_EXTENSIONS = (".csv", ".tsv", ".txt")
+
+_Reader = Callable[[Spec], Array]
+_BY_EXTENSION: dict[str, _Reader] = {
+    **{".npy": read_npy, ".npz": read_npz, ".safetensors": read_safetensors, ".gguf": read_gguf},
+    **dict.fromkeys((".pt", ".pth"), read_torch),
+    **dict.fromkeys(TEXT_EXTENSIONS, read_text),
+}
+_BY_SIGNATURE: dict[bytes, _Reader] = {
+    rb"\x93NUMPY": read_npy,
+    rb"PK\x03\x04.{26}[^\0]*?/data\.pkl": read_torch,
+    rb"PK\x03\x04": read_npz,
+    rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c": read_torch,
+    rb"GGUF[\0-\x03]": read_gguf,
+    rb'.{4}\0{4}\{\s*"': read_safetensors,
+}
+
+
+def _reader(spec: Spec) -> _Reader:
+    """Checkpoints go by many extensions, so a file's first bytes come before its name. Raw words may be anything."""
+    named = _BY_EXTENSION.get(spec.extension, read_raw)
+    if named is read_raw and spec.key is None and spec.options.keys() >= {"shape", "format"}:
+        return read_raw
+    with spec.path.open("rb") as stream:
+        start = stream.read(512)
+    return next((reader for pattern, reader in _BY_SIGNATURE.items() if re.match(pattern, start, re.DOTALL)), named)
 
 
 def _read(spec: Spec) -> Array:
@@ -22,16 +51,14 @@ def _read(spec: Spec) -> Array:
         raise InputError("It is not a regular file." if spec.path.exists() else "There is no such file.")
     if spec.path.stat().st_size == 0:
         raise InputError("The file is empty.")
-    if spec.key is not None and spec.extension not in _KEYED:
+    reader = _reader(spec)
+    if spec.key is not None and reader in (read_npy, read_text):
         raise InputError(f"It holds one array, so it has no key {spec.key!r}.")
-    if spec.extension in TEXT_EXTENSIONS:
-        spec.allow(*TEXT_OPTIONS)
-        return read_text(spec)
-    if spec.extension in (".npy", *_KEYED):
-        spec.allow("format", "shape")
-        return typed(_KEYED.get(spec.extension, read_npy)(spec), spec)
-    spec.allow(*RAW_OPTIONS)
-    return read_raw(spec)
+    if reader in (read_text, read_raw):
+        spec.allow(*(TEXT_OPTIONS if reader is read_text else RAW_OPTIONS))
+        return reader(spec)
+    spec.allow("format", "shape", "packed")
+    return typed(reader(spec), spec)
 
 
 def load_all(*sources: str | os.PathLike[str]) -> list[Array]:
@@ -54,7 +81,8 @@ def load_all(*sources: str | os.PathLike[str]) -> list[Array]:
 def load(source: str | os.PathLike[str]) -> Array:
     """Read one array, in its own number format, as the commands do.
 
-    `source` is a .npy, .npz, .pt, .safetensors or CSV file, `file:key`, raw binary such as
-    `dump.bin:shape=64x128,format=bf16`, or a recipe such as `torch.randn:shape=64x128,seed=0`.
+    `source` is a NumPy, PyTorch, safetensors, GGUF or CSV file, `file:key`, raw binary such as
+    `dump.bin:shape=64x128,format=bf16`, or a recipe such as `torch.randn:shape=64x128,seed=0`. Text with one column
+    is a vector. A file that can be read in two ways raises `InputError`, which names the option that decides.
     """
     return load_all(source)[0]

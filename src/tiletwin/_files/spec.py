@@ -4,11 +4,14 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from tiletwin._arrays import require_size
-from tiletwin._devices.settings import one_of, parse_list
+from tiletwin._devices.settings import flag, one_of, parse_list
 from tiletwin._errors import DeviceError, InputError, unknown
+
+ARCHIVES = (".npz", ".pt", ".pth", ".safetensors")
 
 _KEY_AND_OPTIONS = re.compile(r"(?P<key>.*?)(?:(?:^|[:,])\s*(?P<options>[A-Za-z_]+\s*=.*))?", re.DOTALL)
 _OTHER_SPELLINGS = {"dtype": "format", "size": "shape"}
@@ -47,6 +50,13 @@ class Spec:
         """The first choice is the default."""
         return one_of(*choices)(self.options.get(option, choices[0]))
 
+    def says(self, option: str) -> bool | None:
+        """A true-or-false option, or None if it is not given."""
+        return flag(self.options[option]) if option in self.options else None
+
+    def how_to_say(self, option: str, first: str = "true", second: str = "false") -> str:
+        return f"Say which with {self.name}:{option}={first} or {option}={second}."
+
     def pick(self, keys: Iterable[str]) -> str:
         """The key that was asked for, or the only one."""
         names = list(keys)
@@ -64,9 +74,16 @@ def parse_spec(source: str | os.PathLike[str]) -> Spec:
     text = os.fspath(source)
     if isinstance(source, os.PathLike) or os.path.exists(text):
         return Spec(text)
-    # A path may hold colons too, so the name is the longest part that exists. A drive letter is no name.
-    cuts = [match.start() for match in re.finditer(r":(?![\\/])", text)] or [len(text)]
-    cut = next((cut for cut in reversed(cuts) if os.path.isfile(text[:cut])), cuts[0])
+    # Paths and keys may hold colons too. The name is the longest part that exists, or else ends as an archive's does.
+    cuts = [match.start() for match in re.finditer(":", text)]
+    cut = next(
+        chain(
+            (cut for cut in reversed(cuts) if os.path.isfile(text[:cut])),
+            (cut for cut in cuts if text[:cut].lower().endswith(ARCHIVES)),
+            (cut for cut in cuts if not text.startswith(("/", "\\"), cut + 1)),  # a drive letter is no name
+            [len(text)],
+        )
+    )
     match = _KEY_AND_OPTIONS.fullmatch(text[cut + 1 :])
     assert match
     try:

@@ -1,123 +1,71 @@
 """A matrix in CSV, as NumPy, pandas, a spreadsheet or a person writes it."""
 
 import re
-from decimal import Decimal
 
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._devices.settings import flag
 from tiletwin._errors import InputError
 from tiletwin._files import table
 from tiletwin._files.spec import Spec
-from tiletwin._formats.cast import cast
-from tiletwin._formats.catalogue import find_format
+from tiletwin._files.text_layout import matrix_cells
+from tiletwin._files.text_values import from_numbers, from_words, holds_words, is_number, is_word
 
-TEXT_OPTIONS = ("format", "shape", "header", "decimal")
+TEXT_OPTIONS = ("format", "shape", "header", "index", "decimal", "empty", "hex", "packed")
 LARGEST_TEXT = 2**28
 
-_NUMBER = re.compile(r"[-+]?(?:(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d{1,4})?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
+_LINES_SAMPLED = 100
 _DATA_LINE = re.compile(r"(?:[-+\d.,;|\se\"]|inf|nan)*", re.IGNORECASE)
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-
-Row = tuple[int, list[str]]
-"""A line's number and its cells."""
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
+_QUOTED = re.compile(r'"[^"]*"')
+_ONE_DECIMAL_COMMA = re.compile(r"([-+]?(?:0|[1-9]\d*)),(\d+(?:e[-+]?\d+)?)", re.IGNORECASE)
 
 
 def _separator(lines: list[str], spec: Spec) -> str:
-    """Titles may hold any punctuation, so only lines of numbers have a say."""
-    data = "".join(line.strip() for line in lines if _DATA_LINE.fullmatch(line)) or "".join(lines)
-    marks = ";|\t" if spec.options.get("decimal", "").lower() == "comma" else ";|\t,"
-    return next((mark for mark in marks if mark in data.replace(",\t", ",")), " ")
+    """Titles may hold any punctuation, so lines of numbers decide, or else the last line."""
+    filled = [line.strip(" ") for line in lines[:_LINES_SAMPLED] if line.strip() and not line.startswith("# ")]
+    data = _QUOTED.sub("0", "\n".join(list(filter(_DATA_LINE.fullmatch, filled)) or filled[-1:]))
+    commas_are_decimal = spec.options.get("decimal", "").lower() == "comma" or re.search(r"\d,\d+ +[-+]?\d+,\d", data)
+    between_values = re.sub(r",\t+|\t+,", ",", "\n".join(map(str.strip, data.split("\n"))))
+    marks = ";|\t" if commas_are_decimal else ";|\t,"
+    return next((mark for mark in marks if mark in between_values), "\t" if "\t" in data else " ")
 
 
-def _rows(spec: Spec) -> list[Row]:
-    lines = table.read_text(spec.path, LARGEST_TEXT).replace("\N{MINUS SIGN}", "-").split("\n")
-    rows = table.split_rows(lines, _separator(lines[:100], spec))
-    for _, cells in rows:
-        while cells and not cells[-1]:
-            cells.pop()
-    return [row for row in rows if row.cells]
+def _without_spare_separator(line: str, separator: str) -> str:
+    """A writer that quotes even plain numbers, or puts a space after each separator, means no cell by the last."""
+    is_quoted = line.endswith('"' + separator) and line.startswith('"') and separator not in line.split('"')[-2]
+    return line.rstrip(" ").removesuffix(separator) if is_quoted or line.endswith(separator + " ") else line
 
 
-def _is_heading(cells: list[str], width: int) -> bool:
-    """A header has no numbers. A title starts with a word, and is not as wide as the data."""
-    return not any(map(_is_number, cells)) or (bool(cells[0]) and not _is_number(cells[0]) and len(cells) != width)
-
-
-def _body(rows: list[Row], spec: Spec) -> list[Row]:
-    """The rows below any title and header, without pandas' index or an empty margin."""
-    width = len(rows[-1][1]) if rows else 0
-    start = next((i for i, (_, cells) in enumerate(rows) if not _is_heading(cells, width)), None)
-    if start is None:
-        raise InputError("It holds no numbers.")
-    counting = [str(column) for column in range(width)]
-    if rows[start][1] == ["", *counting[:-1]] and rows[-1][1][0]:
-        start += 1
-    header, rows = rows[start - 1][1] if start else [], rows[start:]
-    margin = min(next(i for i, cell in enumerate(cells) if cell) for _, cells in rows)
-    if len(header) == width and not header[margin]:  # an unnamed first column is the index
-        margin += 1
-    rows = [(number, cells[margin:]) for number, cells in rows]
-
-    if rows[0][1] != counting or width == 1 or len(rows) == 1:
-        return rows
-    if "header" in spec.options:
-        return rows[1:] if flag(spec.options["header"]) else rows
-    if all(cell.lstrip("+-").isdigit() for _, cells in rows for cell in cells):
-        return rows
-    raise InputError(
-        f"Line {rows[0][0]} counts from 0, so it may be pandas' header or data. "
-        f"Say which with {spec.name}:header=true or header=false."
+def _require_two_columns(lines: list[str], rows: list[table.TextRow], spec: Spec) -> None:
+    """A column of decimal commas looks like two columns of whole numbers."""
+    if "decimal" in spec.options or any(len(cells) > 1 and not any(map(is_number, cells)) for _, cells in rows[:9]):
+        return
+    pairs: list[tuple[str, ...]] = []
+    for line, cells in rows:
+        if len(cells) > 1 and (pairs or is_number(cells[0])):
+            if not (match := _ONE_DECIMAL_COMMA.fullmatch(lines[line - 1].strip())):
+                return
+            pairs.append(match.groups())
+    columns = list(zip(*pairs, strict=True))
+    is_typed_example = all(len(x) == 1 for pair in pairs for x in pair) and (
+        len(pairs) == 1 or all(len(set(column)) > 1 for column in columns)
     )
-
-
-def _cells(rows: list[Row], spec: Spec) -> list[str]:
-    width = len(rows[0][1])
-    for number, cells in rows:
-        if len(cells) != width:
-            raise InputError(f"Line {number} has {len(cells)} values, but line {rows[0][0]} has {width}.")
-        for column, cell in enumerate(cells, 1):
-            if not _is_number(cell):
-                found = f"{cell[:40]!r} is not a number" if cell else "the value is missing"
-                raise InputError(f"Line {number}, column {column}: {found}.")
-    cells = [cell for _, row in rows for cell in row]
-    with_comma = [cell for cell in cells if "," in cell]
-    decimal = spec.choice("decimal", "unstated", "comma", "point")
-    if with_comma and decimal != "comma":
-        if decimal == "point" and all(map(_GROUPED.fullmatch, with_comma)):
-            return [cell.replace(",", "") for cell in cells]
-        if decimal == "point" or all(map(_GROUPED.fullmatch, with_comma)) or any("." in cell for cell in cells):
-            raise InputError(
-                f"The comma in {with_comma[0]!r} may mark decimals or thousands. "
-                f"Say which with {spec.name}:decimal=comma or decimal=point."
-            )
-    if decimal == "comma" and (with_point := [cell for cell in cells if "." in cell]):
-        raise InputError(f"{with_point[0]!r} has a point, but decimal=comma was given.")
-    return [cell.replace(",", ".") for cell in cells]
-
-
-def _printed_from_float32(cells: list[str], values: Array) -> bool:
-    """Whether float32 keeps every digit that was printed."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        moved = np.abs(values.astype(np.float32) - values)
-    return all(
-        moved[index] <= 0.5000001 * 10.0 ** min(int(Decimal(cells[index]).as_tuple().exponent), 30)
-        for index in np.flatnonzero(moved > 0)
-    )
+    if not is_typed_example:
+        raise InputError(
+            f"Lines such as {','.join(pairs[0])!r} may hold one number with a decimal comma, or two whole numbers. "
+            + spec.how_to_say("decimal", "comma", "point")
+        )
 
 
 def read_text(spec: Spec) -> Array:
-    rows = _body(_rows(spec), spec)
-    cells = _cells(rows, spec)
-    values = np.array(cells, np.float64)
-    if "format" in spec.options:
-        fmt = find_format(spec.options["format"])
-        values = cast(values, fmt).astype(fmt.storage)
-    elif _printed_from_float32(cells, values):
-        values = values.astype(np.float32)
-    return values.reshape(len(rows), -1)
+    """One column is a vector, since that is how NumPy and pandas write one."""
+    lines = table.read_text(spec.path, LARGEST_TEXT).replace("\N{MINUS SIGN}", "-").split("\n")
+    separator = _separator(lines, spec)
+    rows = table.split_rows([_without_spare_separator(line, separator) for line in lines], separator)
+    if holds_words(rows, spec):
+        cells, read = matrix_cells(rows, spec, is_word), from_words
+    else:
+        if separator == ",":
+            _require_two_columns(lines, rows, spec)
+        cells, read = matrix_cells(rows, spec, is_number), from_numbers
+    return read(np.array(cells, object).squeeze(1) if len(cells[0]) == 1 else np.array(cells, object), spec)
