@@ -11,7 +11,7 @@ from hypothesis import given, settings, strategies as st
 import tiletwin as tw
 from tiletwin._families.matrix.device import mode_of
 from tiletwin._formats.catalogue import UE8M0, find_format
-from tiletwin._units.matrix.plain import Product, instruction
+from tiletwin._units.matrix.plain import Product
 
 from support import FLAVOURS, assert_same_bits, awkward
 
@@ -70,6 +70,10 @@ CUSTOM = [
     "custom:dtype=bf16,rule=pairwise,block=5,order=neighbours,rounding=truncate,ieee_overflow=true",
     "custom:dtype=bf16,rule=pairwise,block=6,order=strided,flush_subnormals=false,flush_results=true",
     "custom:dtype=fp16,accumulate=fp16,rule=pairwise,block=3,order=backward,add_c=first,exact_products=true",
+    "custom:dtype=fp16,accumulate=fp16,block=4,align_bits=20,rounding=odd,ieee_overflow=true",
+    "custom:dtype=bf16,rule=grouped,block=12,group=3",
+    "custom:dtype=bf16,rule=runs,block=12,run=4",
+    "custom:dtype=bf16,rule=tailed,k=8",
 ]
 
 
@@ -101,6 +105,8 @@ def test_kernel_matches_plain_model(text, seed, flavours, steps, cancel):
     a = awkward(rng, depth, unit.inputs[0], flavours[0])
     b = awkward(rng, (depth, columns), unit.inputs[1], flavours[0])
     c = awkward(rng, columns, unit.c_format, flavours[1])
+    if unit.rule.is_partly_known:
+        a, b, c = np.nan_to_num(a, posinf=1, neginf=-1), np.nan_to_num(b, posinf=1, neginf=-1), np.zeros_like(c)
     if cancel and depth > 1:
         a[1], b[1] = a[0], 0 - b[0]
     scales, scale_a, scale_b = {}, np.ones(depth), np.ones(b.shape)
@@ -114,7 +120,7 @@ def test_kernel_matches_plain_model(text, seed, flavours, steps, cancel):
     for column in range(columns):
         products = [Product(*map(float, x)) for x in zip(a, b[:, column], scale_a, scale_b[:, column], strict=True)]
         for start in range(0, depth, unit.k):
-            expected[column] = instruction(unit, products[start : start + unit.k], expected[column])
+            expected[column] = unit.plain(products[start : start + unit.k], expected[column])
     assert_same_bits(tw.matmul(a, b, c, device, **scales), expected)
 
 

@@ -12,13 +12,16 @@ import numpy as np
 
 from tiletwin._errors import DeviceError, unknown
 
-Rounding = Literal["nearest", "nearest_away", "truncate", "down", "up"]
+Rounding = Literal["nearest", "nearest_away", "truncate", "down", "up", "odd"]
 ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Format:
-    """A binary floating-point format. There is one object for each, so they compare by identity."""
+    """A binary number format. There is one object for each, so they compare by identity.
+
+    An integer format is described as floats whose values are all subnormal, with a last place of 1.
+    """
 
     name: str
     storage: np.dtype[Any]
@@ -30,6 +33,9 @@ class Format:
     has_infinity: bool
     has_nan: bool
     has_negative_zero: bool
+    least: float
+    """The most negative value."""
+    is_integer: bool = False
 
     @property
     def emax(self) -> int:
@@ -60,16 +66,24 @@ def _stored_as(name: str, storage: Any, *, fraction_bits: int | None = None) -> 
     kept = limits.nmant if fraction_bits is None else fraction_bits
     infinity, nan, negative_zero = np.array([np.inf, np.nan, -0.0]).astype(storage).astype(np.float64)
     largest = float(limits.max)
+    largest -= largest % 2.0 ** (limits.maxexp - 1 - kept)
     return Format(
         name=name,
         storage=np.dtype(storage),
         fraction_bits=kept,
         emin=int(limits.minexp),
-        largest=largest - largest % 2.0 ** (limits.maxexp - 1 - kept),
+        largest=largest,
         has_infinity=math.isinf(infinity),
         has_nan=math.isnan(nan),
         has_negative_zero=bool(negative_zero == 0 and np.signbit(negative_zero)),
+        least=-largest,
     )
+
+
+def _integers(storage: Any) -> Format:
+    limits, dtype = ml_dtypes.iinfo(storage), np.dtype(storage)
+    bits = int(limits.max).bit_length()
+    return Format(dtype.name, dtype, bits, bits, int(limits.max), False, False, False, int(limits.min), is_integer=True)
 
 
 FP64 = _stored_as("fp64", np.float64)
@@ -86,10 +100,14 @@ E2M3 = _stored_as("e2m3", ml_dtypes.float6_e2m3fn)
 E2M1 = _stored_as("e2m1", ml_dtypes.float4_e2m1fn)
 UE8M0 = _stored_as("ue8m0", ml_dtypes.float8_e8m0fnu)
 UE4M3 = _stored_as("ue4m3", ml_dtypes.float8_e4m3fn)
+INT32, INT8, UINT8, INT4, UINT4 = map(_integers, (np.int32, np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4))
 
 ELEMENT_FORMATS = (FP64, FP32, TF32, BF16, FP16, E5M2, E4M3, E5M2FNUZ, E4M3FNUZ, E3M2, E2M3, E2M1)
 SCALE_FORMATS = (UE8M0, UE4M3)
 ALL_FORMATS = ELEMENT_FORMATS + SCALE_FORMATS
+INTEGER_FORMATS = (INT8, UINT8, INT4, UINT4, INT32)
+UNIT_FORMATS = ELEMENT_FORMATS + INTEGER_FORMATS
+"""Those of matrix units. Nothing is rounded to an integer format, so no cast takes one."""
 
 _OTHER_SPELLINGS = {
     FP64: "f64 double",
@@ -105,12 +123,17 @@ _OTHER_SPELLINGS = {
     E2M3: "fp6_e2m3",
     E2M1: "fp4 fp4_e2m1",
     UE8M0: "e8m0",
+    INT8: "s8 i8",
+    UINT8: "u8",
+    INT4: "s4 i4",
+    UINT4: "u4",
+    INT32: "s32 i32",
 }
 # Where two formats share a storage type, the first one listed owns it.
 _BY_STORAGE: dict[np.dtype[Any], Format] = {fmt.storage: fmt for fmt in reversed(ALL_FORMATS)}
 _BY_NAME = (
     {storage.name: fmt for storage, fmt in _BY_STORAGE.items()}
-    | {fmt.name: fmt for fmt in ALL_FORMATS}
+    | {fmt.name: fmt for fmt in ALL_FORMATS + INTEGER_FORMATS}
     | {name: fmt for fmt, names in _OTHER_SPELLINGS.items() for name in names.split()}
 )
 _ROUNDING_SPELLINGS: dict[str, Rounding] = {
@@ -126,8 +149,8 @@ def spelling(name: object) -> str:
     return text.strip().lower().rpartition(".")[2]
 
 
-def is_format(name: object) -> bool:
-    return spelling(name) in _BY_NAME
+def is_format(name: object, among: tuple[Format, ...] = ALL_FORMATS) -> bool:
+    return _BY_NAME.get(spelling(name)) in among
 
 
 def find_format(name: object, among: tuple[Format, ...] = ELEMENT_FORMATS) -> Format:

@@ -7,12 +7,18 @@ import numpy as np
 from tiletwin._formats.catalogue import FP32, FP64, Format, Rounding
 from tiletwin._simd import Value, maximum, where
 
+
+def _to_odd_integer(x: Value) -> Value:
+    return where(x.trunc().equals(x), x, ((abs(x) * 0.5).floor() * 2.0 + 1.0).with_sign_of(x))
+
+
 TO_INTEGER = {
     "nearest": Value.round_even,
     "nearest_away": Value.round_away,
     "truncate": Value.trunc,
     "down": Value.floor,
     "up": Value.ceil,
+    "odd": _to_odd_integer,
 }
 
 
@@ -58,6 +64,8 @@ def round_significand(x: Value, fraction_bits: int, rounding: Rounding) -> Value
             bits += negative & low_bits
         case "up":
             bits += ~negative & low_bits
+        case "odd":
+            bits |= (bits & low_bits) + low_bits
     return (bits & ~low_bits).view(x.dtype)
 
 
@@ -95,7 +103,7 @@ def round_to_format(x: Value, fmt: Format, rounding: Rounding, saturate: bool) -
         overflowed = largest
     else:
         overflowed = x * math.inf if fmt.has_infinity else x.like(math.nan)
-        toward_zero = {"truncate": x.is_finite(), "down": x > 0, "up": x < 0}.get(rounding)
+        toward_zero = {"truncate": x.is_finite(), "odd": x.is_finite(), "down": x > 0, "up": x < 0}.get(rounding)
         if toward_zero is not None:
             overflowed = where(toward_zero & x.is_finite(), largest, overflowed)
     rounded = where(abs(rounded) > fmt.largest, overflowed, rounded)

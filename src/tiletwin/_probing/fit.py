@@ -26,7 +26,7 @@ from tiletwin._probing.suite import Finding, run_probes
 from tiletwin._probing.targets.base import Target, emulation
 from tiletwin._probing.targets.lookup import open_target
 from tiletwin._records import Record
-from tiletwin._units.matrix.rules import Aligned, Exact, Pairwise, RangeEnds
+from tiletwin._units.matrix.rule import RangeEnds
 
 Answers = dict[Dot, float]
 
@@ -97,7 +97,7 @@ def _with_best_ends(hypothesis: Hypothesis, answers: Answers) -> Hypothesis:
     rule = hypothesis.unit.rule
     if not isinstance(rule, RangeEnds):
         return hypothesis
-    signs = [{}, {"signed_zero": not rule.signed_zero}] if isinstance(rule, Aligned | Exact) else [{}]
+    signs = [{}, {"signed_zero": not rule.underflow_is_signed}] if "signed_zero" in rule.facts else [{}]
     variants = [hypothesis.with_rule(ieee_overflow=ieee, **sign) for ieee, sign in product((False, True), signs)]
     huge = hypothesis.output.largest / 2
     ends = [(dot, result) for dot, result in answers.items() if not 0 < abs(result) < huge and len(dot.a) < 10]
@@ -138,10 +138,10 @@ def _caveats(hypothesis: Hypothesis, formats: Formats, answers: Answers, extreme
 def _unseen(search: RuleSearch, hypothesis: Hypothesis) -> tuple[str, ...]:
     """Features that the formats cannot show, such as the rounding of sums that always fit the result."""
     rule = hypothesis.unit.rule
-    if not isinstance(rule, Aligned | Exact | Pairwise):
+    if not isinstance(rule, RangeEnds):
         return ()
     others = {
-        "rounding": "truncate" if rule.rounding == "nearest" else "nearest",
+        "rounding": "truncate" if rule.facts["rounding"] == "nearest" else "nearest",
         "flush_c": not rule.flush_c,
         "flush_results": not rule.flush_results,
     }

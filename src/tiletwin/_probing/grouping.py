@@ -8,7 +8,7 @@ import numpy as np
 
 from tiletwin._probing.dots import BlackBox, Dot, Formats, same_value, spread_out
 from tiletwin._probing.samples import numbers
-from tiletwin._units.matrix.rules import LONGEST_BLOCK
+from tiletwin._units.matrix.rule import LONGEST_BLOCK
 
 # A whole block of zeros always follows, because one can shorten a result, and would pass for a boundary.
 _LENGTH = 2 * LONGEST_BLOCK + 1

@@ -6,12 +6,11 @@ from typing import Any
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._families.matrix.writing import rule_keys
 from tiletwin._formats.catalogue import FP32, Format
 from tiletwin._parallel import ceil_div
 from tiletwin._probing.dots import Dot, Formats
-from tiletwin._units.matrix.plain import Product, fused_multiply_add, instruction
-from tiletwin._units.matrix.rules import Aligned, Exact, Pairwise, RangeEnds, Rule
+from tiletwin._units.matrix.plain import Product, fused_multiply_add
+from tiletwin._units.matrix.rule import BlockRule, Rule
 from tiletwin._units.matrix.unit import Unit
 
 ALL_OF_K = 2**30
@@ -40,7 +39,7 @@ class Hypothesis:
         """`span` products make an instruction. With `c_last` they start from zero, and c follows them."""
         block = parameters.get("block", 1)
         k, promote_every = block if span == ALL_OF_K else span, None
-        if c_last and kind in (Aligned, Exact) and span != ALL_OF_K:
+        if c_last and issubclass(kind, BlockRule) and span != ALL_OF_K:
             parameters["add_c"] = "last"
         elif c_last:
             k, promote_every = block, span - span % block
@@ -62,14 +61,13 @@ class Hypothesis:
 
     def _chain(self, products: list[Product], c: float) -> float:
         unit = self.unit
-        if isinstance(unit.rule, Pairwise):
-            products = products + [Product(0.0, 0.0)] * (-len(products) % unit.k * self.pads)
+        if not unit.rule.skips_zeros:
+            products = products + [Product(unit.rule.padding, 0.0)] * (-len(products) % unit.k * self.pads)
         elif len(products) + 3 * unit.block < unit.k:
-            # In the other rules zeros change nothing, except that the first block of them may shorten the sum.
             blocks = ceil_div(len(products), getattr(unit.rule, "interleave", None) or unit.block)
             unit = dataclasses.replace(unit, k=min((blocks + 1) * unit.block, unit.k))
         for start in range(0, len(products), unit.k):
-            c = instruction(unit, products[start : start + unit.k], c)
+            c = unit.plain(products[start : start + unit.k], c)
         return c
 
     def with_rule(self, **parameters: Any) -> "Hypothesis":
@@ -78,7 +76,7 @@ class Hypothesis:
 
     def device(self) -> Device:
         unit = self.unit
-        if isinstance(unit.rule, RangeEnds) and unit.flushes_inputs and unit.flushes_c and unit.flushes_results:
+        if unit.flushes_inputs and unit.flushes_c and unit.flushes_results:
             unit = self.with_rule(flush_subnormals=True, flush_inputs=False, flush_c=False, flush_results=False).unit
         return lookup.device(
             lookup.CUSTOM,
@@ -87,5 +85,5 @@ class Hypothesis:
             k=None if unit.k == unit.block else unit.k,
             promote_every=self.promote_every,
             out_dtype=None if self.output == (FP32 if self.promote_every else unit.accumulate) else self.output,
-            **rule_keys(unit.rule),
+            **unit.rule.keys,
         )

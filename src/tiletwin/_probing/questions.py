@@ -10,7 +10,7 @@ import numpy as np
 
 from tiletwin._probing.dots import Dot, Formats, holds, spread_out
 from tiletwin._probing.samples import as_dots, carrying, lowest, numbers, operands, safe_top, with_specials
-from tiletwin._units.matrix.rules import MOST_ALIGN_BITS
+from tiletwin._units.matrix.rule import MOST_ALIGN_BITS
 
 CHECKS = 3
 """Sets of fresh data. A later one is needed only if an earlier one has refuted a fit."""

@@ -9,16 +9,12 @@ from typing import Any
 from tiletwin._formats.catalogue import FP16, FP32, FP64, ROUNDINGS, Format
 from tiletwin._probing.dots import Dot, Formats, exponent_of, is_subnormal
 from tiletwin._probing.hypothesis import ALL_OF_K
-from tiletwin._units.matrix.rules import (
-    LONGEST_BLOCK,
-    MOST_ALIGN_BITS,
-    ORDERS,
-    Aligned,
-    Exact,
-    FmaChain,
-    LateC,
-    Pairwise,
-)
+from tiletwin._units.matrix.rule import LONGEST_BLOCK, MOST_ALIGN_BITS
+from tiletwin._units.matrix.rules.aligned import Aligned
+from tiletwin._units.matrix.rules.exact import Exact
+from tiletwin._units.matrix.rules.fma import FmaChain
+from tiletwin._units.matrix.rules.late_c import LateC
+from tiletwin._units.matrix.rules.pairwise import ORDERS, Pairwise
 from tiletwin._units.matrix.unit import LONGEST_INSTRUCTION
 
 Option = dict[str, Any]
@@ -26,6 +22,7 @@ Option = dict[str, Any]
 
 HIGHEST_FLOOR = -8
 _SHORT = 3
+_BLOCK_ROUNDINGS = [rounding for rounding in ROUNDINGS if rounding != "odd"]  # only separate additions round to odd
 _LEAST_DROP = 10
 BETWEEN_BLOCKS = frozenset(("c_last", "drop_c_bits"))
 """The choices that also act on the sum which one block hands to the next."""
@@ -114,7 +111,7 @@ def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot
     layouts = [layout for length in ([group] if group else [1, 2, LONGEST_BLOCK]) for layout in _layouts(length)]
     in_order = [layout for layout in layouts if "interleave" not in layout]
     flushes = _either("flush_inputs", "flush_results", "flush_c")
-    c_last: list[Option] = [{}, *({"c_last": True, "c_rounding": rounding} for rounding in ROUNDINGS)]
+    c_last: list[Option] = [{}, *({"c_last": True, "c_rounding": rounding} for rounding in _BLOCK_ROUNDINGS)]
     common = {"accumulate": fmt}
 
     if fmt in (FP32, FP64):
@@ -126,7 +123,7 @@ def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot
         return
 
     for (together, _), some in _alike(in_order).items():
-        choices = _each("rounding", ROUNDINGS) | {"c_last": c_last} | flushes | {"layout": some}
+        choices = _each("rounding", _BLOCK_ROUNDINGS) | {"c_last": c_last} | flushes | {"layout": some}
         yield RuleSpace(common | {"kind": Exact}, choices, together)
 
     whole_blocks = [layout for layout in in_order if layout["block"] == layout["span"]]
@@ -146,7 +143,7 @@ def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot
     wider = [x for x in (FP16, FP32) if x.holds(formats.a) and x.holds(formats.b)]
     aligned = (
         _either("normalise_products")
-        | _each("rounding", ["truncate", *ROUNDINGS])
+        | _each("rounding", ["truncate", *_BLOCK_ROUNDINGS])
         | _each("result_bits", _kept_bits(answers, fmt))
         | _each("align_bits", range(1, MOST_ALIGN_BITS + 1))
         | {"c_last": [*c_last[:2], {"add_c": "unaligned"}, *c_last[2:]]}
@@ -156,7 +153,7 @@ def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot
     )
     every_aligned = [
         RuleSpace(common | {"kind": Aligned, "align_rounding": rounding}, aligned | {"layout": some}, together)
-        for rounding in dict.fromkeys(["truncate", "down", *ROUNDINGS])
+        for rounding in dict.fromkeys(["truncate", "down", *_BLOCK_ROUNDINGS])
         for (together, _), some in _alike(layouts).items()
     ]
     # Products that form a group yet are aligned one by one are improbable, and slow to rule out.

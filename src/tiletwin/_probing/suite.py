@@ -12,7 +12,6 @@ from typing import NamedTuple
 from tiletwin._formats.catalogue import FP16, FP64, Format
 from tiletwin._probing.dots import BlackBox, Dot, Example, Formats, holds, is_subnormal, spread_out
 from tiletwin._records import Record
-from tiletwin._units.matrix.rules import Aligned, LateC
 from tiletwin._units.matrix.unit import Unit
 
 GROUPS = {"A": "Subnormal numbers", "B": "Accuracy of the dot product", "C": "Rounding", "D": "The accumulator"}
@@ -49,13 +48,13 @@ class _Known:
 
     def __init__(self, formats: Formats, unit: Unit | None) -> None:
         self.formats, self.unit = formats, unit
-        rule = unit.rule if unit else None
-        kept = (isinstance(rule, Aligned) and rule.result_bits) or formats.accumulate.fraction_bits
+        facts = unit.rule.facts if unit else {}
+        kept = facts.get("result_bits") or formats.accumulate.fraction_bits
         self.u = 2.0 ** -(min(kept, formats.accumulate.fraction_bits) + 1)
         self.block = unit.block if unit else 4
         self.is_chain = self.block == 1
         self.few = 2 if formats.a == FP64 else 4
-        self.align_bits = rule.align_bits if isinstance(rule, Aligned | LateC) else None
+        self.align_bits: int | None = facts.get("align_bits")
         # The largest power of two that vanishes beside 1, if one block holds enough of them to matter.
         self.lost = 2.0 ** -(self.align_bits + 1) if self.align_bits else self.u / 2
         if 2 * self.u / self.lost > max(self.block, 4):

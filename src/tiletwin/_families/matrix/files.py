@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from tiletwin._devices.base import BASES, Chip, Evidence
 from tiletwin._devices.settings import count, flag, integer, one_of, word
@@ -16,8 +17,9 @@ from tiletwin._errors import DeviceError, unknown
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._families.matrix.modes import MatrixChip, Mode
 from tiletwin._families.matrix.products import ChipProduct
-from tiletwin._formats.catalogue import SCALE_FORMATS, find_format, find_rounding
-from tiletwin._units.matrix.rules import ORDERS, RULES, Rule
+from tiletwin._formats.catalogue import SCALE_FORMATS, Format, Rounding, find_format, find_rounding
+from tiletwin._units.matrix.rule import Rule
+from tiletwin._units.matrix.rules import RULES
 
 FORMAT_VERSION = 1
 LARGEST_FILE = 2**20
@@ -29,14 +31,11 @@ _MODE_KEYS = (
     *("rule", "instructions", "k", "evidence", "mixed_evidence", "source"),
 )
 _INSTRUCTION_KEYS = ("name", "k", "evidence", "mixed_evidence")
-# A rule's other parameters are integers.
-_RULE_READERS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(("rounding", "align_rounding", "c_rounding"), find_rounding),
-    "add_c": one_of("first", "last", "unaligned"),
-    "order": one_of(*ORDERS),
-    "widen_to": find_format,
-    **dict.fromkeys(("normalise_products", "exact_products", "signed_zero", "ieee_overflow"), flag),
-    **dict.fromkeys(("flush_subnormals", "flush_inputs", "flush_c", "flush_results"), flag),
+# By a parameter's type. The others are integers, or a choice of words.
+_RULE_READERS: dict[object, Callable[[object], object]] = {
+    bool: flag,
+    Rounding: find_rounding,
+    Format | None: find_format,
 }
 RULE_KEYS = frozenset(item.name for rule in RULES.values() for item in dataclasses.fields(rule))
 
@@ -77,13 +76,20 @@ def _require(table: Table, *keys: str) -> None:
         raise DeviceError(f"{' and '.join(missing)} must be given.")
 
 
+@functools.cache
+def _readers(kind: type[Rule]) -> dict[str, Callable[[object], object]]:
+    def reader(hint: object) -> Callable[[object], object]:
+        return _RULE_READERS.get(hint, one_of(*get_args(hint)) if get_origin(hint) is Literal else integer)
+
+    hints = get_type_hints(kind)
+    return {item.name: reader(hints[item.name]) for item in dataclasses.fields(kind)}
+
+
 def _rule(table: Table) -> Rule:
     kind = RULES[_read(table, "rule", one_of(*RULES), "aligned")]
-    parameters = dataclasses.fields(kind)
-    _table(table, _MODE_KEYS + tuple(item.name for item in parameters))
-    _require(table, *(item.name for item in parameters if item.default is dataclasses.MISSING))
-    given = (item.name for item in parameters if item.name in table)
-    return kind(**{key: _read(table, key, _RULE_READERS.get(key, integer)) for key in given})
+    _table(table, (*_MODE_KEYS, *_readers(kind)))
+    _require(table, *(item.name for item in dataclasses.fields(kind) if item.default is dataclasses.MISSING))
+    return kind(**{key: _read(table, key, read) for key, read in _readers(kind).items() if key in table})
 
 
 def read_modes(table: Table, source: str) -> Iterator[Mode]:

@@ -6,7 +6,7 @@ from itertools import product
 from tiletwin._devices.base import Chip, Evidence
 from tiletwin._families.matrix.products import ChipProduct
 from tiletwin._formats.catalogue import Format
-from tiletwin._units.matrix.rules import Rule
+from tiletwin._units.matrix.rule import Rule
 from tiletwin._units.matrix.unit import Unit
 
 Pair = tuple[Format, Format]

@@ -1,7 +1,5 @@
 """Writes a GPU device as a device file."""
 
-import dataclasses
-
 import tomli_w
 
 from tiletwin._devices.base import Evidence
@@ -9,14 +7,6 @@ from tiletwin._devices.settings import split_pair
 from tiletwin._families.matrix.device import MatrixDevice, element_format, mode_of
 from tiletwin._families.matrix.files import FORMAT_VERSION
 from tiletwin._formats.catalogue import Format
-from tiletwin._units.matrix.rules import RULES, Rule
-
-
-def rule_keys(rule: Rule) -> dict[str, object]:
-    """The keys of a `[[mode]]` that describe `rule`, without those at their defaults."""
-    name = next(name for name, kind in RULES.items() if isinstance(rule, kind))
-    values = ((item, getattr(rule, item.name)) for item in dataclasses.fields(rule))
-    return {"rule": name} | {item.name: value for item, value in values if value != item.default}
 
 
 def device_file_text(device: MatrixDevice, evidence: Evidence) -> str:
@@ -24,7 +14,7 @@ def device_file_text(device: MatrixDevice, evidence: Evidence) -> str:
     assert device.dtype
     mode = mode_of(device)
     inputs = list(dict.fromkeys(element_format(name).name for name in split_pair(device.dtype)))
-    keys = {"inputs": inputs, "mixed": len(inputs) > 1, "accumulate": mode.accumulate, **rule_keys(mode.rule)}
+    keys = {"inputs": inputs, "mixed": len(inputs) > 1, "accumulate": mode.accumulate, **mode.rule.keys}
     table = {key: value.name if isinstance(value, Format) else value for key, value in keys.items()}
     return tomli_w.dumps(
         {

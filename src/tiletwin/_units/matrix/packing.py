@@ -10,7 +10,6 @@ from tiletwin._formats.blocks import spread
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import FP32
 from tiletwin._simd import LaneKernel, Value, maximum, where
-from tiletwin._units.matrix.rules import Aligned, FmaChain, Pairwise
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import NON_FINITE_EXPONENT, ZERO_EXPONENT, Packed, Side, doubled, place
 
@@ -46,8 +45,9 @@ def pack(unit: Unit, side: Side, values: Array, scales: Array | None, target: Pa
     `values` is overwritten. k is a whole number of instructions.
     """
     if unit.flushes_inputs:
-        values[np.abs(values) < 2.0 ** unit.inputs[side].emin] = 0
-    if not isinstance(unit.rule, FmaChain | Pairwise):
+        is_tiny = np.abs(values) < 2.0 ** unit.inputs[side].emin
+        values[is_tiny] = np.copysign(0, values[is_tiny]) if unit.rule.flush_is_signed else 0
+    if unit.rule.reads_exponents(unit):
         words = values if values.dtype == np.float32 else cast(values, FP32, "truncate")  # after an exact cast
         exponents = _exponents(words, unit.exponent_format(side).emin)
         if scales is not None:
@@ -62,8 +62,8 @@ def _apply_scales(unit: Unit, side: Side, values: Array, exponents: Array, scale
     axis = 1 if side else 2
     scales = np.ascontiguousarray(np.abs(scales), np.float32)
     ordinary = (exponents > ZERO_EXPONENT) & (exponents < NON_FINITE_EXPONENT)
-    if isinstance(unit.rule, Aligned) and unit.rule.run > 1:
-        exponents *= ~ordinary  # a run stands at its scales' exponent, whatever its elements are
+    if not unit.rule.takes_elements_exponents:
+        exponents *= ~ordinary
     added = spread(_exponents(scales, unit.scale.emin), unit.scale_block, values.shape[axis], axis)
     exponents = np.where(ordinary, exponents + added, exponents)
     if np.isnan(scales).any():

@@ -1,1 +1,1 @@
-"""The fast kernels. `multiply` holds the loops, and each other module the vector form of a rule."""
+"""The vector code that several rules share, and the loops around them."""

@@ -6,12 +6,8 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._simd import Buffer, CompiledKernel, Emitter, Guard, Pointer, Value, Variable, minimum, where
-from tiletwin._units.matrix.kernels.aligned import AlignedStep
-from tiletwin._units.matrix.kernels.exact import ExactStep
-from tiletwin._units.matrix.kernels.ieee import FmaStep, PairwiseStep
-from tiletwin._units.matrix.kernels.late_c import LateCStep
 from tiletwin._units.matrix.kernels.step import QUICK_BOTTOM, QUICK_TOP, Operands, Step
-from tiletwin._units.matrix.rules import Aligned, Exact, FmaChain, LateC, Pairwise
+from tiletwin._units.matrix.rules.fma import FmaStep
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import PANEL, Packed
 
@@ -23,17 +19,7 @@ STRETCH = 128
 def _step(program: Emitter, unit: Unit) -> Step:
     if unit.exact_round and (unit.exact_align or not unit.aligns):
         return FmaStep(program, unit)
-    match unit.rule:
-        case Aligned():
-            return AlignedStep(program, unit, unit.rule)
-        case LateC():
-            return LateCStep(program, unit, unit.rule)
-        case Exact():
-            return ExactStep(program, unit, unit.rule)
-        case Pairwise():
-            return PairwiseStep(program, unit, unit.rule)
-        case FmaChain():
-            return FmaStep(program, unit)
+    return unit.rule.step(program, unit)
 
 
 @dataclass(frozen=True)

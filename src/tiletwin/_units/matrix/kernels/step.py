@@ -66,6 +66,10 @@ class Step(ABC):
     def quick(self, operands: Operands, acc: Value, guard: Guard) -> Value:
         return self.general(operands, acc)
 
+    def each_block(self, acc: Value, run_block: Callable[[Value, Index], Value]) -> Value:
+        """Carry `acc` through the blocks of a step."""
+        return self.program.fold(acc, 0, self.length // self.unit.block, 1, run_block)
+
     def cutting(self, to_integer: Callable[[Value], Value]) -> Callable[[Value], Value]:
         """How alignment drops a term's low bits."""
         return (lambda x: x) if self.unit.exact_align else to_integer

@@ -1,13 +1,18 @@
-"""CDNA3's rule in vectors. The two forms differ in how they sum the products, and finish alike in float64."""
+"""CDNA3: align and add the products alone, then add `c`, rounding down on the way."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
+from typing import ClassVar
 
 import numpy as np
 
+from tiletwin._errors import DeviceError
 from tiletwin._formats.catalogue import FP32
 from tiletwin._formats.rounding import binade, round_float, round_significand, scaled_inverse
 from tiletwin._simd import Emitter, Guard, Index, Value, maximum, minimum, multiply_add, where
+from tiletwin._units.matrix import plain
 from tiletwin._units.matrix.kernels.alignment import (
     GENERAL_LIMIT,
     general_top,
@@ -16,14 +21,65 @@ from tiletwin._units.matrix.kernels.alignment import (
     terms_in_int32,
 )
 from tiletwin._units.matrix.kernels.step import QUICK_BOTTOM, Operands, Step
-from tiletwin._units.matrix.rules import LateC
+from tiletwin._units.matrix.rule import LONGEST_BLOCK, MOST_ALIGN_BITS, Constants, Rule, require_divisor, require_range
 from tiletwin._units.matrix.unit import Unit
 
 _Lane = tuple[Value, Value]
 """A sum of products in units of `2^-align_bits` of its top, and that top."""
 
 
-class LateCStep(Step):
+@dataclass(frozen=True)
+class LateC(Rule):
+    block: int
+    align_bits: int = 24
+    sum_bits: int = 31
+    """Fraction bits of the sum before its final rounding. The products' sum joins it with one more."""
+    lanes: int = 1
+    """Interleaved subsets of the products that are aligned separately."""
+    drop_c_bits: int | None = None
+    """`c` is left out when its exponent is more than this far below the largest."""
+
+    name = "late_c"
+    accumulators = (FP32,)
+    aligns = True
+    skips_zeros = True
+    constants: ClassVar[Constants] = {"add_c": "late"}
+
+    def __post_init__(self) -> None:
+        require_range("block", self.block, 1, LONGEST_BLOCK)
+        require_range("sum_bits", self.sum_bits, 23, MOST_ALIGN_BITS - 1)
+        require_range("align_bits", self.align_bits, 1, self.sum_bits)
+        require_range("drop_c_bits", self.drop_c_bits, 0, 100)
+        require_divisor("lanes", self.lanes, self.block)
+
+    def check(self, unit: Unit) -> None:
+        super().check(unit)
+        if unit.block % self.lanes:
+            raise DeviceError(f"lanes must divide k ({unit.k}).")
+
+    def plain_block(self, unit: Unit, products: Sequence[plain.Product], c: float) -> float:
+        overflowing = [plain.Product(p.a, p.b * math.inf) for p in products if abs(p.a * p.b) >= 2.0**128]
+        if (special := plain.special([*products, *overflowing], c)) is not None:
+            return special
+        lane_terms = [plain.product_terms(products[lane :: self.lanes], unit.inputs) for lane in range(self.lanes)]
+        lanes = [plain.align_and_add(terms, self.align_bits) for terms in lane_terms if terms]
+        product_top = max((lane.exponent for lane in lanes), default=FP32.emin)
+        product_sum = sum(plain.down(lane.value, product_top - self.align_bits) for lane in lanes)
+
+        c_exponent = plain.exp(plain.exact(c), FP32)  # a zero counts at emin
+        top = max(product_top, c_exponent)
+        total = plain.down(product_sum, top - self.sum_bits - 1)
+        if self.drop_c_bits is None or c_exponent >= top - self.drop_c_bits:
+            total += plain.down(plain.exact(c), top - self.align_bits)
+        return plain.rounded(plain.down(total, plain.exp(total, FP32) - self.sum_bits), FP32)
+
+    def step(self, program: Emitter, unit: Unit) -> Step:
+        return _LateCStep(program, unit, self)
+
+
+class _LateCStep(Step):
+    """The two forms differ in how they sum the products, and finish alike in float64."""
+
     def __init__(self, program: Emitter, unit: Unit, rule: LateC) -> None:
         super().__init__(program, unit)
         self.rule = rule

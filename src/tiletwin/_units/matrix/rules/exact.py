@@ -1,21 +1,49 @@
-"""CDNA1's rule in vectors: an exact sum, rounded once."""
+"""CDNA1: add the products and `c` exactly, and round once."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
+from typing import Literal
 
 import numpy as np
 
-from tiletwin._formats.catalogue import FP32, FP64
+from tiletwin._formats.catalogue import FP32, FP64, Rounding
 from tiletwin._formats.rounding import round_accumulator
 from tiletwin._simd import Emitter, Guard, Value, Variable, maximum, minimum, multiply_add, where
+from tiletwin._units.matrix import plain
 from tiletwin._units.matrix.kernels.results import BlockStep, add_to_odd, result, two_sum
-from tiletwin._units.matrix.kernels.step import Operands
-from tiletwin._units.matrix.rules import Exact
+from tiletwin._units.matrix.kernels.step import Operands, Step
+from tiletwin._units.matrix.rule import LONGEST_BLOCK, BlockRule, require_range
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import PANEL, ZERO_PRODUCTS
 
 
-class ExactStep(BlockStep):
+@dataclass(frozen=True)
+class Exact(BlockRule):
+    block: int
+    rounding: Rounding = "nearest"
+    add_c: Literal["first", "last"] = "first"
+    c_rounding: Rounding = "nearest"
+    signed_zero: bool = True
+
+    name = "exact"
+
+    def __post_init__(self) -> None:
+        require_range("block", self.block, 1, LONGEST_BLOCK)
+
+    def plain_block(self, unit: Unit, products: Sequence[plain.Product], c: float) -> float:
+        if (special := plain.special(products, c)) is not None:
+            return special
+        return self.plain_result(
+            unit, sum(plain.exact(*product) for product in products) + plain.exact(c), self.rounding
+        )
+
+    def step(self, program: Emitter, unit: Unit) -> Step:
+        return _ExactStep(program, unit, self)
+
+
+class _ExactStep(BlockStep):
     def __init__(self, program: Emitter, unit: Unit, rule: Exact) -> None:
         super().__init__(program, unit, rule)
         self.has_quick_form = self.has_usual_ends and rule.signed_zero and rule.add_c == "first"
