@@ -1,9 +1,14 @@
 """The CUDA target, as far as it goes without a card: compilers, disassembly, layouts and the driver's calls."""
 
 import ctypes
+import ctypes.util
+import importlib.util
 import re
+import shutil
 import subprocess
+import sys
 from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -75,31 +80,36 @@ def test_nvcc_emits_the_intended_instructions(capability, tmp_path):
     assert_intended_instructions(compiler.with_nvcc(text, architecture), present, capability, tmp_path)
 
 
-def nvrtc(text, architecture):
-    try:
-        return compiler.with_nvrtc(text, architecture)
-    except compiler.CompileError as error:
-        if "not installed" in str(error):
-            missing("NVRTC, from the dev extra")
-        raise
+@pytest.fixture(scope="module")
+def bindings():
+    if importlib.util.find_spec("cuda") is None:
+        missing("cuda-bindings, from the dev extra")
 
 
 @pytest.mark.parametrize("capability", [75, 89, 90, 100, 120])
-def test_nvrtc_emits_the_intended_instructions(capability, tmp_path):
+def test_nvrtc_emits_the_intended_instructions(bindings, capability, tmp_path):
     present, text, architecture = all_kernels(capability)
-    assert_intended_instructions(nvrtc(text, architecture), present, capability, tmp_path)
+    assert_intended_instructions(compiler.with_nvrtc(text, architecture), present, capability, tmp_path)
 
 
-def test_nvrtc_compiles_for_volta():
-    """CUDA 13's nvcc and nvdisasm no longer know Volta."""
+def test_nvrtc_12_compiles_for_volta():
+    """CUDA 13 no longer knows Volta, and one environment holds one release of the bindings."""
+    paths = [path for folder in sys.path for path in Path(folder).glob("nvidia/cuda_nvrtc/lib/libnvrtc.so.12")]
+    nvrtc = ctypes.CDLL(paths[0] if paths else missing("NVRTC 12, from the dev extra"))
     present, text, architecture = all_kernels(70)
-    cubin = nvrtc(text, architecture)
-    assert all(f".text.kernel{number}".encode() in cubin for number in range(len(present)))
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
+    assert nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"-arch={architecture}".encode())) == 0
+    nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
+    nvrtc.nvrtcGetCUBIN(program, cubin := ctypes.create_string_buffer(size.value))
+    assert all(f".text.kernel{number}".encode() in cubin.raw for number in range(len(present)))
 
 
-def test_both_compilers_complaints_are_shown():
-    with pytest.raises(tw.TiletwinError, match=r"(?s)sm_11\..*NVRTC.*nvcc"):
+def test_both_compilers_complaints_are_shown(bindings):
+    with pytest.raises(tw.TiletwinError, match=r"(?s)sm_11\..*NVRTC.*cuda12.*nvcc"):
         compiler.compile_cubin(source(EVERY_INSTRUCTION[0], "kernel"), "sm_11")
+    with pytest.raises(tw.TiletwinError, match=r"(?s)NVRTC: .*nonsense"):
+        compiler.compile_cubin("nonsense", "sm_90")
 
 
 # The layouts of CUTLASS's CuTe (mma_traits_sm70, sm80, sm89 and sm90_gmma), as (size, stride) for a thread's
@@ -176,10 +186,21 @@ def test_layouts_agree_with_cutlass(one):
     assert np.array_equal(multiply(one, launch, a, b, c), a @ b + c)
 
 
-@pytest.fixture
-def paper_h100(monkeypatch):
-    """A driver with the C prototypes of cuda.h, whose card is an emulated H100."""
-    memory, built = {}, []
+# The bindings ask this one function for all the others.
+DRIVER_STUB = """
+void *(*find)(const char *);
+int cuGetProcAddress_v2(const char *name, void **function) { *function = find(name); return 0; }
+"""
+NO_DEVICE = 100
+
+
+@pytest.fixture(scope="session")
+def paper_driver(tmp_path_factory):
+    """A libcuda with the C prototypes of cuda.h, whose card is an emulated H100. The bindings keep it for good."""
+    if ctypes.util.find_library("cuda"):
+        pytest.skip("a real driver is installed")
+    card = SimpleNamespace(memory={}, built=[], is_present=False)
+    memory, built = card.memory, card.built
     number, size, address, device_address = ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_uint64
 
     def put(kind, where, value):
@@ -206,16 +227,9 @@ def paper_h100(monkeypatch):
     def function(body, *types):
         def call(*arguments):
             body(*arguments)
-            return 0
+            return 0 if card.is_present else NO_DEVICE
 
-        typed = ctypes.CFUNCTYPE(ctypes.c_int, *types)(call)
-        untyped = ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.cast(typed, address).value)
-        untyped.argtypes, untyped.keep = None, typed  # as a library's functions are
-        return untyped
-
-    def recording_source(one, name):
-        built.append(one)
-        return source(one, name)
+        return ctypes.CFUNCTYPE(ctypes.c_int, *types)(call)
 
     library = SimpleNamespace(
         cuInit=function(int, number),
@@ -226,21 +240,33 @@ def paper_h100(monkeypatch):
         cuCtxSetCurrent=function(int, address),
         cuModuleLoadData=function(lambda where, _: put(address, where, 2**40 + len(built) - 1), address, address),
         cuModuleGetFunction=function(lambda where, module, _: put(address, where, module), address, address, address),
-        cuMemAlloc_v2=function(allocate, address, size),
-        cuMemFree_v2=function(memory.pop, device_address),
-        cuMemcpyHtoD_v2=function(
+        cuMemAlloc=function(allocate, address, size),
+        cuMemFree=function(memory.pop, device_address),
+        cuMemcpyHtoD=function(
             lambda to, at, n: ctypes.memmove(memory[to].ctypes, at, n), device_address, address, size
         ),
-        cuMemcpyDtoH_v2=function(
+        cuMemcpyDtoH=function(
             lambda to, at, n: ctypes.memmove(to, memory[at].ctypes, n), address, device_address, size
         ),
         cuLaunchKernel=function(launch, address, *[number] * 7, address, address, address),
     )
-    monkeypatch.setattr(driver, "load_library", lambda: library)
-    monkeypatch.setattr(cuda, "source", recording_source)
+    card.find = ctypes.CFUNCTYPE(address, ctypes.c_char_p)(
+        lambda name: ctypes.cast(getattr(library, name.decode(), None), address).value
+    )
+    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    command = [shutil.which("cc") or missing("a C compiler"), "-shared", "-fPIC", f"-Wl,-soname,{path.name}"]
+    subprocess.run([*command, "-xc", "-", "-o", path], input=DRIVER_STUB, text=True, check=True)
+    address.in_dll(ctypes.CDLL(path), "find").value = ctypes.cast(card.find, address).value
+    return card
+
+
+@pytest.fixture
+def paper_h100(bindings, paper_driver, monkeypatch):
+    monkeypatch.setattr(paper_driver, "is_present", True)
+    monkeypatch.setattr(cuda, "source", lambda one, name: paper_driver.built.append(one) or source(one, name))
     monkeypatch.setattr(cuda, "compile_cubin", lambda text, architecture: b"\x7fELF")
     yield
-    assert not memory
+    assert not paper_driver.memory
 
 
 @pytest.mark.parametrize(("dtype", "instruction"), [("bf16", "wgmma"), ("e4m3", "mma.sync"), ("tf32", "wmma")])
@@ -272,8 +298,7 @@ def test_what_a_card_lacks_is_named(capability, dtype, family, message):
         choose(capability, Formats.named(dtype), family, None)
 
 
-def test_without_a_card(cli, monkeypatch):
-    monkeypatch.setattr(driver, "load_library", partial(ctypes.CDLL, "libcuda.so.absent"))
+def test_without_a_card(bindings, paper_driver, cli):
     outcome = cli("probe", "--target", "cuda")
     assert outcome.status == 2
     assert "No NVIDIA GPU was found" in outcome.err

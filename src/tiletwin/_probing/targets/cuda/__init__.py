@@ -2,7 +2,9 @@
 
 from functools import partial
 
+from tiletwin._devices import lookup
 from tiletwin._devices.settings import integer
+from tiletwin._errors import DeviceError
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._formats.catalogue import FP16
 from tiletwin._probing.dots import Formats, Multiply
@@ -13,9 +15,13 @@ from tiletwin._probing.targets.cuda.instructions import PtxInstruction, choose
 from tiletwin._probing.targets.cuda.layouts import multiply
 from tiletwin._probing.targets.cuda.source import KERNEL_NAME, source
 
-# The compute capabilities whose chips tiletwin models. Any other can still be probed.
-_CHIPS = {70: "volta", 75: "turing", 80: "ampere", 86: "ampere", 89: "ada", 90: "hopper", 100: "blackwell"}
-_CHIPS[120] = "rtx-blackwell"
+
+def _chip(capability: int) -> str | None:
+    """A card whose chip is not modelled can still be probed."""
+    try:
+        return lookup.device(f"sm{capability}").architecture
+    except DeviceError:
+        return None
 
 
 def cuda_target(formats: Formats, instruction: str | None, number: str) -> Target:
@@ -30,7 +36,7 @@ def cuda_target(formats: Formats, instruction: str | None, number: str) -> Targe
     def with_fp16_results() -> Multiply:
         return built(choose(card.capability, Formats(formats.a, formats.b, FP16), chosen.family, chosen.k))
 
-    chip = _CHIPS.get(card.capability)
+    chip = _chip(card.capability)
     model = f"{chip}:dtype={formats.dtype},accumulate={formats.accumulate},instruction={chosen.family}.k{chosen.k}"
     return Target(
         f"{card.name}, {chosen.mnemonic}",

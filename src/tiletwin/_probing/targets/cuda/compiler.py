@@ -1,6 +1,5 @@
 """Compiles a kernel for one architecture, with NVRTC or else with nvcc."""
 
-import ctypes
 import shutil
 import subprocess
 import sys
@@ -8,40 +7,43 @@ import tempfile
 from pathlib import Path
 
 from tiletwin._errors import TiletwinError
+from tiletwin._extras import import_extra
 
 
 class CompileError(TiletwinError):
     pass
 
 
-def _from_wheel(pattern: str) -> str | None:
-    return next((str(path) for folder in sys.path for path in Path(folder, "nvidia").glob(pattern)), None)
-
-
 def find_tool(name: str) -> str | None:
-    return shutil.which(name) or _from_wheel(f"*/bin/{name}")
+    in_wheels = (str(path) for folder in sys.path for path in Path(folder, "nvidia").glob(f"*/bin/{name}"))
+    return shutil.which(name) or next(in_wheels, None)
 
 
 def with_nvrtc(source: str, architecture: str) -> bytes:
-    path = _from_wheel("cuda_nvrtc/lib/libnvrtc.so.*") or _from_wheel("*/lib/libnvrtc.so.*")
-    if path is None:
-        raise CompileError('NVRTC is not installed. Run: pip install "tiletwin[cuda]"')
-    nvrtc = ctypes.CDLL(path)
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    """cuda-bindings loads the NVRTC of its own major release."""
+    nvrtc = import_extra("cuda.bindings.nvrtc", "cuda", "The cuda target")
+    try:
+        _, known = nvrtc.nvrtcGetSupportedArchs()
+    except RuntimeError:
+        raise CompileError('NVRTC is not installed. Run: pip install "tiletwin[cuda]"') from None
+    if int(architecture.removeprefix("sm_").rstrip("a")) < min(known):
+        raise CompileError(
+            f"NVRTC {nvrtc.nvrtcVersion()[1]} starts at sm_{min(known)}. "
+            'For Volta, use CUDA 12. Run: pip install "tiletwin[cuda12]"'
+        )
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def read(what: str) -> bytes:
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
+        buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer.raw
+        return bytes(buffer)
 
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
-        if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"-arch={architecture}".encode())):
+        if nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])[0]:
             raise CompileError("NVRTC: " + read("ProgramLog").decode(errors="replace").strip("\0\n"))
         return read("CUBIN")
     finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 def with_nvcc(source: str, architecture: str) -> bytes:

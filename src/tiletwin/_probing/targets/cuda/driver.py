@@ -1,65 +1,54 @@
 """The few calls of the CUDA driver that run a kernel."""
 
-import ctypes
-import sys
 from contextlib import ExitStack
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_int, c_void_p
 from typing import Any
 
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._errors import DeviceError
+from tiletwin._errors import DeviceError, TiletwinError
+from tiletwin._extras import import_extra
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_LONGEST_NAME = 256
 _WITHOUT_A_CARD = "To probe a card elsewhere, write a kit with --kit. To emulate one, name it, as in --target h100."
-
-
-def load_library() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 class CudaCard:
     def __init__(self, number: int) -> None:
         try:
-            self._library = load_library()
+            self._driver = import_extra("cuda.bindings.driver", "cuda", "The cuda target")
             self._call("cuInit", 0)
-        except (OSError, DeviceError) as error:
+        except (RuntimeError, TiletwinError) as error:
             raise DeviceError(f"No NVIDIA GPU was found ({str(error).rstrip('.')}). {_WITHOUT_A_CARD}") from None
-        device, major, minor, name = c_int(), c_int(), c_int(), ctypes.create_string_buffer(256)
-        self._call("cuDeviceGet", byref(device), number)
-        self._call("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, device)
-        self._call("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, device)
-        self._call("cuDeviceGetName", name, len(name), device)
-        self.name, self.capability = name.value.decode(), 10 * major.value + minor.value
-        self._context = c_void_p()
-        self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        device, keys = self._call("cuDeviceGet", number), self._driver.CUdevice_attribute
+        major = self._call("cuDeviceGetAttribute", keys.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = self._call("cuDeviceGetAttribute", keys.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+        self.capability: int = 10 * major + minor
+        self.name: str = self._call("cuDeviceGetName", _LONGEST_NAME, device).partition(b"\0")[0].decode()
+        self._context = self._call("cuDevicePrimaryCtxRetain", device)
 
-    def _call(self, function: str, *arguments: object) -> None:
-        if status := getattr(self._library, function)(*arguments):
-            message = c_char_p()
-            self._library.cuGetErrorString(status, byref(message))
-            raise DeviceError(f"CUDA's {function} failed: {(message.value or b'unknown error').decode()}.")
+    def _call(self, function: str, *arguments: object) -> Any:
+        status, *results = getattr(self._driver, function)(*arguments)
+        if status:
+            raise DeviceError(f"CUDA's {function} failed: {status.name}.")
+        return results[0] if results else None
 
-    def load(self, cubin: bytes, name: str) -> c_void_p:
-        module, function = c_void_p(), c_void_p()
+    def load(self, cubin: bytes, name: str) -> object:
         self._call("cuCtxSetCurrent", self._context)
-        self._call("cuModuleLoadData", byref(module), cubin)
-        self._call("cuModuleGetFunction", byref(function), module, name.encode())
-        return function
+        return self._call("cuModuleGetFunction", self._call("cuModuleLoadData", cubin), name.encode())
 
-    def launch(self, function: c_void_p, threads: int, a: Array, b: Array, c: Array) -> Array:
+    def launch(self, function: object, threads: int, a: Array, b: Array, c: Array) -> Array:
         """Run one block for each tile of `c`. The arrays are contiguous."""
         self._call("cuCtxSetCurrent", self._context)
         with ExitStack() as allocations:
-            pointers = [c_uint64() for _ in range(3)]
-            for pointer, x in zip(pointers, (a, b, c), strict=True):
-                self._call("cuMemAlloc_v2", byref(pointer), c_size_t(x.nbytes))
-                allocations.callback(self._library.cuMemFree_v2, pointer)
-                self._call("cuMemcpyHtoD_v2", pointer, c_void_p(x.ctypes.data), c_size_t(x.nbytes))
-            steps = c_int(a.shape[1])
-            parameters = (c_void_p * 4)(*map(ctypes.addressof, pointers), ctypes.addressof(steps))
-            self._call("cuLaunchKernel", function, *c.shape[:2], 1, threads, 1, 1, 0, None, parameters, None)
+            pointers = []
+            for x in (a, b, c):
+                pointers.append(self._call("cuMemAlloc", x.nbytes))
+                allocations.callback(self._driver.cuMemFree, pointers[-1])
+                self._call("cuMemcpyHtoD", pointers[-1], x.ctypes.data, x.nbytes)
+            parameters = (*map(int, pointers), a.shape[1]), (c_void_p, c_void_p, c_void_p, c_int)
+            self._call("cuLaunchKernel", function, *c.shape[:2], 1, threads, 1, 1, 0, 0, parameters, 0)
             d = np.empty_like(c)
-            self._call("cuMemcpyDtoH_v2", c_void_p(d.ctypes.data), pointers[2], c_size_t(d.nbytes))  # waits
+            self._call("cuMemcpyDtoH", d.ctypes.data, pointers[2], d.nbytes)  # waits
         return d
