@@ -45,7 +45,8 @@ from ._ops.vector.calls import (
     softmax as softmax,
     sub as sub,
 )
-from ._probing.fit import probe as probe
+from ._probing.fit import Probed as Probed, probe as probe
+from ._probing.verify import Verification as Verification, verify as verify
 from ._scoring.compare import compare as compare
 from ._scoring.score import Score as Score
 from ._timing.estimate import Estimate as Estimate, estimate as estimate

@@ -72,7 +72,7 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="tiletwin")
-    except tiletwin.TiletwinError as error:
+    except (tiletwin.TiletwinError, OSError) as error:  # a traceback's status would mean a failed gate
         print_error(str(error))
         sys.exit(BAD_INPUT)
     except MemoryError as error:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiletwin._cli import options
-from tiletwin._cli.output import FAILED, print_fields, print_json, print_table, print_text
+from tiletwin._cli.output import FAILED, print_json, print_table, print_text
 from tiletwin._errors import InputError
 
 if TYPE_CHECKING:
@@ -62,9 +62,8 @@ def probe(
     if as_json:
         print_json(result.as_dict() | {"output": saved})
     else:
-        print_fields([("target", result.target), ("formats", f"{result.dtype} into {result.accumulate}")])
         _print_probes(result, in_hex)
-        _print_fit(result, saved)
+        print_text(f"{result}\n\nThe device is saved in {saved}." if saved else result)
     if result.device is None:
         raise typer.Exit(FAILED)
 
@@ -91,33 +90,18 @@ def _print_probes(result: Probed, in_hex: bool) -> None:
     if not result.probes:
         return
     if result.probes_ran_on != "target":
-        print_text("\nRecorded results cannot answer new questions, so these probes ran on the fitted device.")
+        print_text("Recorded results cannot answer new questions, so these probes ran on the fitted device.\n")
     for group, title in GROUPS.items():
-        print_text(f"\n{group}. {title}")
+        print_text(f"{group}. {title}")
         findings = [finding for finding in result.probes if finding.probe.startswith(group)]
         rows = [
             (f"  {x.probe}", x.title, x.finding, ", ".join(map(_short, dict.fromkeys(x.results)))) for x in findings
         ]
-        if not in_hex:
+        if in_hex:
+            for row, finding in zip(rows, findings, strict=True):
+                print_table(None, [row])
+                for example in finding.examples:
+                    print_text(indent(str(example), " " * 6))
+        else:
             print_table(None, rows)
-            continue
-        for row, finding in zip(rows, findings, strict=True):
-            print_table(None, [row])
-            for example in finding.examples:
-                print_text(indent(str(example), " " * 6))
-
-
-def _print_fit(result: Probed, saved: Path | None) -> None:
-    if result.device is None:
-        print_text(f"\nNo device fits. The closest is {result.closest}\nHere is a counter-example:")
-        print_text(indent(str(result.counter_example), "  "))
-        return
-    print_text("\nFitted device")
-    words = {None: "-", True: "yes", False: "no"}
-    rows = [(key, words[x] if x is None or isinstance(x, bool) else x) for key, x in result.features.items()]
-    rows += [("device", str(result.device)), ("checked", f"on {result.checked} fresh dot products")]
-    print_fields((f"  {key}", value) for key, value in [*rows, *([("saved in", saved)] if saved else [])])
-    for caveat in result.caveats:
-        print_text(f"\nThe device {'differs on' if caveat.example else 'was not checked on'} {caveat.about}.")
-        if caveat.example:
-            print_text(indent(str(caveat.example), "  "))
+        print_text()

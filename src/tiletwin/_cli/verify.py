@@ -1,15 +1,13 @@
 """`tiletwin verify`."""
 
 from pathlib import Path
-from textwrap import indent
 from typing import Annotated
 
 import typer
 
 from tiletwin._cli import options
-from tiletwin._cli.output import FAILED, print_fields, print_json, print_table, print_text
+from tiletwin._cli.output import FAILED, print_json, print_text
 from tiletwin._cli.probe import TARGET_HELP, Accumulate, Dtype, Instruction
-from tiletwin._errors import InputError
 
 
 def verify(
@@ -28,33 +26,15 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Run edge cases on a target and on its model, and compare the bits."""
-    from tiletwin._cli.calls import device_data, device_rows
-    from tiletwin._files.atomic import require_writable
-    from tiletwin._probing.targets.captures import write_calls
-    from tiletwin._probing.verify import capture, compare, target_and_model
+    from tiletwin._cli.calls import device_data
+    from tiletwin._probing.verify import verify as run_cases
 
-    if output:
-        if output.suffix.lower() != ".npz":
-            raise InputError(f"A capture's name must end in .npz, and {output} does not.")
-        require_writable(output, [Path(target)])
-    opened, model = target_and_model(target, device, dtype, accumulate, instruction)
-    calls = capture(opened, seed)
-    if output:
-        write_calls(output, calls, opened.formats, opened)
-    outcomes = compare(calls, opened.formats, model, show)
-    compared, mismatches = sum(x.compared for x in outcomes), sum(x.mismatches for x in outcomes)
-
+    found = run_cases(
+        target, device, dtype=dtype, accumulate=accumulate, instruction=instruction, seed=seed, show=show, output=output
+    )
     if as_json:
-        totals = {"compared": compared, "mismatches": mismatches, "passed": not mismatches}
-        print_json({"target": opened.name, **device_data(model), **totals, "cases": outcomes, "output": output})
+        print_json(found.as_dict() | device_data(found.device) | {"output": output})
     else:
-        print_fields([("target", opened.name), *device_rows(model), *([("saved in", output)] if output else [])])
-        print_text()
-        print_table(("case", "results", "mismatches"), [(x.case, x.compared, x.mismatches) for x in outcomes])
-        print_text(
-            f"\n{mismatches} of {compared} results differ." if mismatches else f"\nAll {compared} results match."
-        )
-        for case, example in [(x.case, example) for x in outcomes for example in x.examples][:show]:
-            print_text(f"\n{case}\n{indent(str(example), '  ')}")
-    if mismatches:
+        print_text(f"{found}\n\nThe capture is saved in {output}." if output else found)
+    if not found.passed:
         raise typer.Exit(FAILED)

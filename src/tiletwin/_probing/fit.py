@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
+from textwrap import indent
 from typing import NamedTuple
 
 from tiletwin._devices.base import Device, Evidence
@@ -26,6 +27,7 @@ from tiletwin._probing.suite import Finding, run_probes
 from tiletwin._probing.targets.base import Target, emulation
 from tiletwin._probing.targets.lookup import open_target
 from tiletwin._records import Record
+from tiletwin._tables import Block, Table
 from tiletwin._units.matrix.rule import RangeEnds
 
 Answers = dict[Dot, float]
@@ -38,10 +40,15 @@ class Caveat(Record):
     about: str
     example: Example | None
 
+    def __str__(self) -> str:
+        if self.example is None:
+            return f"The device was not checked on {self.about}."
+        return f"The device differs on {self.about}.\n{indent(str(self.example), '  ')}"
+
 
 @dataclass(frozen=True)
 class Probed(Record):
-    """What `tiletwin.probe` has found."""
+    """What `tiletwin.probe` has found. It prints as a table of the features."""
 
     target: str
     dtype: str
@@ -63,6 +70,19 @@ class Probed(Record):
     products: int
     """How many the target was asked for."""
     _evidence: Evidence = field(repr=False)
+
+    def _tables(self) -> list[Block]:
+        rows: list[tuple[str, object]] = [("target", self.target), ("formats", f"{self.dtype} into {self.accumulate}")]
+        if self.device is None:
+            return [
+                Table(None, rows),
+                f"No device fits. The closest is {self.closest}\nHere is a counter-example:\n"
+                + indent(str(self.counter_example), "  "),
+            ]
+        words = {None: "-", True: "yes", False: "no"}
+        rows += [(key, words[x] if x is None or isinstance(x, bool) else x) for key, x in self.features.items()]
+        rows += [("device", self.device), ("checked", f"on {self.checked} fresh dot products")]
+        return [Table(None, rows), *map(str, self.caveats)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the device as a device file."""

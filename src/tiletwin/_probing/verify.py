@@ -1,19 +1,26 @@
-"""Runs seeded edge cases on a target and on its model, and compares the bits."""
+"""`tiletwin.verify`: runs seeded edge cases on a target and on its model, and compares the bits."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from textwrap import indent
 
 import numpy as np
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
+from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError
 from tiletwin._families.matrix.device import MatrixDevice
-from tiletwin._probing.dots import Dot, Example, Formats, checked_call
+from tiletwin._files.atomic import require_writable
+from tiletwin._probing.dots import Dot, Example, Formats, Multiply, checked_call
 from tiletwin._probing.samples import carrying, lowest, numbers, operands, safe_top, with_specials
 from tiletwin._probing.targets.base import Call, Target, emulation
+from tiletwin._probing.targets.captures import write_calls
 from tiletwin._probing.targets.lookup import formats_of, gpu_device, open_target
 from tiletwin._records import Record
+from tiletwin._tables import Block, Table
 
 _SIDE = 32
 _LONG_K = 4096
@@ -26,6 +33,30 @@ class CaseOutcome(Record):
     mismatches: int
     examples: tuple[Example, ...]
     """The first mismatches."""
+
+
+@dataclass(frozen=True)
+class Verification(Record):
+    """What `tiletwin.verify` has found. It prints as a table of the kinds of case."""
+
+    target: str
+    device: Device
+    """The model that the target was held against."""
+    compared: int
+    mismatches: int
+    passed: bool
+    cases: tuple[CaseOutcome, ...]
+    _shown: int
+
+    def _tables(self) -> list[Block]:
+        compared, mismatches = self.compared, self.mismatches
+        examples = [f"{x.case}\n{indent(str(example), '  ')}" for x in self.cases for example in x.examples]
+        return [
+            Table(None, [("target", self.target), ("device", self.device), ("evidence", self.device.evidence)]),
+            Table(("case", "results", "mismatches"), [(x.case, x.compared, x.mismatches) for x in self.cases]),
+            f"{mismatches} of {compared} results differ." if mismatches else f"All {compared} results match.",
+            *examples[: self._shown],
+        ]
 
 
 def edge_cases(formats: Formats, seed: int, with_c: bool) -> Iterator[Call]:
@@ -60,11 +91,11 @@ def edge_cases(formats: Formats, seed: int, with_c: bool) -> Iterator[Call]:
 
 
 def target_and_model(
-    name: str, device: str | None, dtype: str | None, accumulate: str | None, instruction: str | None
+    name: Multiply | DeviceLike, device: DeviceLike | None, dtype: object, accumulate: object, instruction: str | None
 ) -> tuple[Target, MatrixDevice]:
     """Each of the two takes from the other the formats that it leaves open."""
     given = {} if device is None else lookup.device(device).settings
-    if name.strip().lower().partition(":")[0] == "cuda":
+    if isinstance(name, str) and name.strip().lower().partition(":")[0] == "cuda":
         instruction = instruction or str(given.get("instruction", "")) or None
     result_format = accumulate or given.get("out_dtype") or given.get("accumulate")
     target = open_target(name, dtype or given.get("dtype"), result_format, instruction)
@@ -86,7 +117,10 @@ def target_and_model(
 def capture(target: Target, seed: int) -> list[Call]:
     """The cases with the target's results. Those of a recording are the ones that it holds."""
     if target.recorded is not None:
-        return [call for call in target.recorded if call.case]
+        calls = [call for call in target.recorded if call.case and call.c.size]
+        if not calls:
+            raise InputError(f"{target.name}: it holds none of verify's cases.")
+        return calls
     return [
         call._replace(d=checked_call(target.multiply, call.a, call.b, call.c))
         for call in edge_cases(target.formats, seed, target.takes_c)
@@ -114,3 +148,36 @@ def compare(calls: list[Call], formats: Formats, model: Device, most_examples: i
             case, before.compared + d.size, before.mismatches + int(differs.sum()), (*before.examples, *examples)
         )
     return list(outcomes.values())
+
+
+def verify(
+    target: Multiply | DeviceLike,
+    device: DeviceLike | None = None,
+    *,
+    dtype: object = None,
+    accumulate: object = None,
+    instruction: str | None = None,
+    seed: int = 0,
+    show: int = 3,
+    output: str | os.PathLike[str] | None = None,
+) -> Verification:
+    """Run seeded edge cases on a target and on its model, and compare the bits. NaN payloads do not count.
+
+    `target` is a function `fn(a, b, c)` that gives `a @ b + c`, or "cuda", "torch", "numpy", "FILE.py:FUNCTION", a
+    capture's .npz file or a device. `device` is the model, which a card, a capture or a device supplies itself.
+    `dtype`, `accumulate` and `instruction` default to the model's, and then to fp16 into fp32. `show` is how many
+    mismatches of each kind of case are kept, and `output` a .npz file in which to save the target's results.
+    """
+    if min(seed, show) < 0:
+        raise InputError(f"seed and show must not be negative, not {seed} and {show}.")
+    if output is not None:
+        if Path(output).suffix.lower() != ".npz":
+            raise InputError(f"A capture's name must end in .npz, and {output} does not.")
+        require_writable(Path(output), [Path(target)] if isinstance(target, str | os.PathLike) else [])
+    opened, model = target_and_model(target, device, dtype, accumulate, instruction)
+    calls = capture(opened, seed)
+    if output is not None:
+        write_calls(Path(output), calls, opened.formats, opened)
+    cases = tuple(compare(calls, opened.formats, model, show))
+    compared, mismatches = sum(x.compared for x in cases), sum(x.mismatches for x in cases)
+    return Verification(opened.name, model, compared, mismatches, not mismatches, cases, show)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Basis, Device
+from tiletwin._errors import InputError
 from tiletwin._ops.matmul.call import matmul
 from tiletwin._probing.dots import Formats, Multiply
 
@@ -33,6 +34,18 @@ class Target:
     with_fp16_results: Callable[[], Multiply] | None = None
     recorded: list[Call] | None = None
     """The only calls that it can answer."""
+
+
+def guarded(fn: Multiply, name: str) -> Multiply:
+    """For someone else's code, whose failure must not look like a mismatch."""
+
+    def multiply(a: Array, b: Array, c: Array) -> object:
+        try:
+            return fn(a, b, c)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{name} raised {error!r} for shapes {a.shape}, {b.shape} and {c.shape}.") from error
+
+    return multiply
 
 
 def emulation(device: Device) -> Multiply:

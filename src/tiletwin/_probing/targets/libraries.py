@@ -9,7 +9,7 @@ from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._extras import import_extra
 from tiletwin._formats.catalogue import FP16, FP32, FP64
 from tiletwin._probing.dots import Formats
-from tiletwin._probing.targets.base import Target
+from tiletwin._probing.targets.base import Target, guarded
 
 _TILE = 64  # BLAS has other kernels, with other orders of addition, for vectors and for the edges of a matrix
 
@@ -39,10 +39,10 @@ def torch_target(formats: Formats, device_name: str) -> Target:
         device = torch.device(device_name) if device_name else runner.accelerator()
         multiply = partial(runner.multiply, formats=names, device=device)
         multiply(*np.ones((3, 1, 1), formats.accumulate.carrier))
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+    except Exception as error:  # each backend refuses with exceptions of its own choice
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise NotModelledError(
             f"PyTorch cannot multiply {formats} on {device_name or 'this accelerator'}: {reason}. "
             "Outside CUDA and ROCm, accumulate must be the same as dtype."
         ) from None
-    return Target(runner.describe(device), formats, multiply, "silicon", takes_c=False)
+    return Target(runner.describe(device), formats, guarded(multiply, "PyTorch"), "silicon", takes_c=False)

@@ -4,14 +4,13 @@ import os
 import runpy
 from pathlib import Path
 
-from tiletwin._arrays import Array
 from tiletwin._devices import lookup
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import DeviceError, InputError, NotModelledError
 from tiletwin._families.matrix.device import MatrixDevice, resolved
 from tiletwin._formats.catalogue import FP16, FP32
 from tiletwin._probing.dots import Formats, Multiply
-from tiletwin._probing.targets.base import Target, emulation
+from tiletwin._probing.targets.base import Target, emulation, guarded
 from tiletwin._probing.targets.captures import recorded_target
 from tiletwin._probing.targets.cuda import cuda_target
 from tiletwin._probing.targets.libraries import numpy_target, torch_target
@@ -44,20 +43,11 @@ def _emulated(device: MatrixDevice) -> Target:
 def _from_script(path: str, name: str) -> Multiply:
     try:
         fn = runpy.run_path(path).get(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Cannot run {path}: {error!r}") from error
     if not callable(fn):
         raise InputError(f"{path} has no function {name!r}. Name one that takes a, b and c, as in {path}:matmul.")
-
-    def multiply(a: Array, b: Array, c: Array) -> object:
-        try:
-            return fn(a, b, c)
-        except Exception as error:
-            raise InputError(
-                f"{path}:{name} raised {error!r} for shapes {a.shape}, {b.shape} and {c.shape}."
-            ) from error
-
-    return multiply
+    return guarded(fn, f"{path}:{name}")
 
 
 def open_target(
