@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tiletwin._models.report import MatmulTime, RunReport
     from tiletwin.ggml._model import Difference
 
+_LARGEST_TEXT = 2**28
 _SELECTOR = "A selector is an op, a weight type or a layer, such as MUL_MAT, Q4_0, blk.3 or MUL_MAT@blk.3."
 
 
@@ -68,7 +69,10 @@ def generate(
         if compare or corpus is not None:
             difference = loaded.first_difference(prompt, made.tokens, limit, chat=chat)
             with showing_progress("compare") as progress:
-                comparison = loaded.compare(prompt + made.text if corpus is None else corpus, progress=progress)
+                if corpus is None and chat:
+                    comparison = loaded._compare(loaded._prompt(prompt, chat) + made.tokens, progress)
+                else:
+                    comparison = loaded.compare(prompt + made.text if corpus is None else corpus, progress=progress)
             data["comparison"] = {"first_difference": difference, **comparison.as_dict()}
             if not as_json:
                 _print_comparison(difference, comparison)
@@ -77,10 +81,12 @@ def generate(
 
 
 def _read_text(path: Path) -> str:
+    from tiletwin._files.table import read_text
+
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None
+        return read_text(path, _LARGEST_TEXT)
+    except InputError as error:
+        raise InputError(f"Cannot read {path}. {error}") from None
 
 
 def _time(time: MatmulTime) -> str:

@@ -14,13 +14,12 @@ from tiletwin._arrays import Array
 from tiletwin._errors import InputError, NotModelledError, TiletwinError
 from tiletwin._extras import import_extra
 from tiletwin._files.atomic import replacing
+from tiletwin.ggml._tokenizer import add_tokenizer
 
-_VERSION = 1
+_VERSION = 2
 """Of the conversion. It is part of a cached file's name."""
-_FILES = ["*.json", "*.jinja", "model*.safetensors"]
+_FILES = ["*.json", "*.jinja", "tokenizer.model", "model*.safetensors"]
 _OTHERWISE = "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass the GGUF file."
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
-_LLAMA3_SPLIT = r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 
 
 def gguf_file(model: str | os.PathLike[str]) -> Path:
@@ -86,7 +85,7 @@ def _converted(folder: Path) -> Path:
     try:
         writer = gguf.GGUFWriter(None, "llama")
         _add_shape(writer, config)
-        _add_tokenizer(writer, _read_json(folder / "tokenizer.json"), config["vocab_size"])
+        _add_tokenizer(writer, folder, config["vocab_size"])
         gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
         for path in weights:
@@ -97,7 +96,7 @@ def _converted(folder: Path) -> Path:
         cache.mkdir(parents=True, exist_ok=True)
     except TiletwinError:
         raise
-    except (KeyError, TypeError, ValueError, OSError, safetensors.SafetensorError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot convert {folder}: {error!r}") from None
     with replacing(target) as stream:
         writer.write_header_to_file(Path(stream.name))
@@ -124,31 +123,13 @@ def _add_shape(writer: Any, config: dict[str, Any]) -> None:
         add(_head_size(config))
 
 
-def _add_tokenizer(writer: Any, tokenizer: dict[str, Any], size: int) -> None:
-    model = tokenizer["model"]
-    steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers") or [tokenizer.get("pre_tokenizer") or {}]
-    kinds = [step.get("type") for step in steps]
-    is_sentencepiece = model["type"] == "BPE" and model.get("byte_fallback")
-    if is_sentencepiece:
-        writer.add_tokenizer_model("llama")
-        writer.add_token_scores([-float(rank) for rank in range(size)])  # its pieces are numbered in order of merging
-    else:
-        splits = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}.get(tuple(kinds))
-        if kinds == ["Split", "ByteLevel"] and _LLAMA3_SPLIT in steps[0]["pattern"].get("Regex", ""):
-            splits = "llama-bpe"
-        if model["type"] != "BPE" or splits is None:
-            raise NotModelledError(f"A {model['type']} tokenizer that splits by {kinds} is not converted. {_OTHERWISE}")
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(splits)
-    entries = {
-        number: (text, _BYTE if is_sentencepiece and re.fullmatch("<0x..>", text) else _NORMAL)
-        for text, number in model["vocab"].items()
-    }
-    for added in tokenizer.get("added_tokens", ()):
-        entries[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
-    texts, types = zip(*(entries.get(number, (f"[PAD{number}]", _UNUSED)) for number in range(size)), strict=True)
-    writer.add_token_list(texts)
-    writer.add_token_types(types)
+def _add_tokenizer(writer: Any, folder: Path, size: int) -> None:
+    whole, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    tokenizer = {} if (folder / "tokenizer.model").is_file() and not whole.exists() else _read_json(whole)
+    try:
+        add_tokenizer(writer, folder, tokenizer, _read_json(settings) if settings.exists() else {}, size)
+    except NotModelledError as error:
+        raise NotModelledError(f"{error} {_OTHERWISE}") from None
 
 
 def _as_ggml(name: str, values: Array, config: dict[str, Any]) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._errors import InputError, TiletwinError
 from tiletwin.ggml._backend import Backend
+from tiletwin.ggml._chat import as_chat
 from tiletwin.ggml._library import Library, Tensor, find_llama
 
 BATCH = 512
@@ -75,6 +76,7 @@ class _Api:
         self.tokenize = call("llama_tokenize", c_int32, pointer, c_char_p, c_int32, pointer, c_int32, c_bool, c_bool)
         self.piece = call("llama_token_to_piece", c_int32, pointer, c_int32, pointer, c_int32, c_int32, c_bool)
         self.ends_text = call("llama_vocab_is_eog", c_bool, pointer, c_int32)
+        self.first_token, self.last_token = (call(f"llama_vocab_{x}", c_int32, pointer) for x in ("bos", "eos"))
         self.template = call("llama_model_chat_template", c_char_p, pointer, c_char_p)
         self.chat = call("llama_chat_apply_template", c_int32, c_char_p, pointer, c_size_t, c_bool, pointer, c_int32)
         self.decode = call("llama_decode", c_int32, pointer, self.Batch)
@@ -152,28 +154,32 @@ class Llama:
             self._error = self._error or error
             return False
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, *, with_start: bool = True) -> list[int]:
         data = text.encode(errors="replace")
         tokens = (c_int32 * (3 * len(data) + 8))()
-        return tokens[: self._api.tokenize(self._vocabulary, data, len(data), tokens, len(tokens), True, True)]
+        return tokens[: self._api.tokenize(self._vocabulary, data, len(data), tokens, len(tokens), with_start, True)]
 
-    def piece(self, token: int) -> bytes:
-        text = ctypes.create_string_buffer(abs(self._api.piece(self._vocabulary, token, None, 0, 0, False)))
-        self._api.piece(self._vocabulary, token, text, len(text), 0, False)
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        text = ctypes.create_string_buffer(abs(self._api.piece(self._vocabulary, token, None, 0, 0, special)))
+        self._api.piece(self._vocabulary, token, text, len(text), 0, special)
         return text.raw
 
     def ends_text(self, token: int) -> bool:
         return bool(self._api.ends_text(self._vocabulary, token))
 
-    def as_chat(self, question: str) -> str:
+    def tokenize_chat(self, question: str) -> list[int]:
         template = self._api.template(self._model, None)
-        message = (c_char_p * 2)(b"user", question.encode(errors="replace"))
+        if template and b"{" in template:
+            ends = (find(self._vocabulary) for find in (self._api.first_token, self._api.last_token))
+            texts = (self.piece(token, special=True).decode(errors="replace") if token >= 0 else "" for token in ends)
+            return self.tokenize(as_chat(template.decode(errors="replace"), question, *texts), with_start=False)
+        message = (c_char_p * 2)(b"user", question.encode(errors="replace"))  # a file may only name one, as chatml
         size = self._api.chat(template, message, 1, True, None, 0) if template else -1
         if size < 0:
             raise InputError("The model has no chat template that llama.cpp knows. Give the whole prompt as text.")
         text = ctypes.create_string_buffer(size + 1)
         self._api.chat(template, message, 1, True, text, len(text))
-        return text.raw[:size].decode()
+        return self.tokenize(text.raw[:size].decode())
 
     def forget(self) -> None:
         self._api.clear(self._api.memory(self._context), True)

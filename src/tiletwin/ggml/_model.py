@@ -108,7 +108,7 @@ class Model:
         return self._on_device
 
     def _prompt(self, prompt: str, chat: bool) -> list[int]:
-        tokens = self._llama.tokenize(self._llama.as_chat(prompt) if chat else prompt)
+        tokens = self._llama.tokenize_chat(prompt) if chat else self._llama.tokenize(prompt)
         if not 0 < len(tokens) < self._llama.context_length:
             raise InputError(f"The prompt has {len(tokens)} tokens, but needs 1 to {self._llama.context_length - 1}.")
         return tokens
@@ -149,7 +149,10 @@ class Model:
 
     def compare(self, text: str, *, progress: Callable[[float], None] | None = None) -> Comparison:
         """Score the device's predictions and layers against the CPU's, on windows of up to 512 tokens of the text."""
-        llama, tokens = self._llama, self._llama.tokenize(text)
+        return self._compare(self._llama.tokenize(text), progress)
+
+    def _compare(self, tokens: list[int], progress: Callable[[float], None] | None) -> Comparison:
+        llama = self._llama
         if len(tokens) < 2:
             raise InputError(f"The text has {len(tokens)} tokens, but a comparison needs at least 2.")
         windows = spans(len(tokens) - 1, min(BATCH, llama.context_length))
