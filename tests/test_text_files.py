@@ -108,6 +108,7 @@ def test_ambiguous_text(load, text, options, answers):
     [
         ("0.5f,1.5f\n" + ROWS, "", "'1.5f' is not a number"),
         ("#DIV/0!,1\n" + ROWS, "", "is not a number"),
+        ("#DIV/0!\n0.5\n", "", "is not a number"),
         ("0x3f800000\n", "format=bf16", "8 digits, but bf16 has 4"),
         ("0x3f80\n", "format=fp32", "4 digits, but fp32 has 8"),
         ("3f80,bf80\n4000,4040\n", "", "hex"),

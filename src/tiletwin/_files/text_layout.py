@@ -11,7 +11,7 @@ from tiletwin._files.table import TextRow
 IsValue = Callable[[str], bool]
 
 _INTEGER = re.compile(r"[-+]?\d{1,30}")
-_LIKE_A_VALUE = re.compile(r"[-+(\[]*\.?\d.*|[-?.]")
+_LIKE_A_VALUE = re.compile(r"[-+(\[]*\.?\d.*|[-?.]|#[A-Z/0]+[!?]|##+")
 _NAME = re.compile(r"(?!true$|false$|0x)[^\W\d](?!.*\()", re.IGNORECASE)
 _NO_NAME = re.compile(r"|Unnamed: \d+")
 _INDEX_NAME = re.compile(r"#|i|id|idx|index|key|row|step|time|token|.*[_ ](id|idx|index)", re.IGNORECASE)
