@@ -17,6 +17,7 @@ from tiletwin._errors import DeviceError, unknown
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._families.matrix.modes import MatrixChip, Mode
 from tiletwin._families.matrix.products import ChipProduct
+from tiletwin._families.matrix.sheet import SHEET_KEYS, read_sheet
 from tiletwin._formats.catalogue import SCALE_FORMATS, Format, Rounding, find_format, find_rounding
 from tiletwin._units.matrix.rule import Rule
 from tiletwin._units.matrix.rules import RULES
@@ -24,7 +25,10 @@ from tiletwin._units.matrix.rules import RULES
 FORMAT_VERSION = 1
 LARGEST_FILE = 2**20
 
-_CHIP_KEYS = ("format_version", "name", "vendor", "products", "extends", "nan", "source", "mode", "series", "settings")
+_CHIP_KEYS = (
+    *("format_version", "name", "vendor", "products", "extends", "nan", "source"),
+    *("mode", "series", "settings", "sheet"),
+)
 _SERIES_KEYS = ("capability", "threads_per_sm", "targets", "products")
 _MODE_KEYS = (
     *("inputs", "mixed", "accumulate", "c_dtype", "scale_dtype", "scale_block"),
@@ -157,6 +161,7 @@ def _gpu_chip(table: Table, identity: Chip, parent: Chip | None) -> MatrixChip:
         products=(*identity.products, *(product.name for product in catalogue)),
         catalogue=tuple(catalogue) or (inherited.catalogue if inherited else ()),
         modes=(*modes, *(inherited.modes if inherited else ())),
+        sheet=_read(table, "sheet", lambda sheet: read_sheet(_table(sheet, SHEET_KEYS))),
         nan=_read(table, "nan", one_of("ones", "quiet"), inherited.nan if inherited else "quiet"),
     )
 

@@ -5,6 +5,7 @@ from itertools import product
 
 from tiletwin._devices.base import Chip, Evidence
 from tiletwin._families.matrix.products import ChipProduct
+from tiletwin._families.matrix.sheet import DataSheet
 from tiletwin._formats.catalogue import Format
 from tiletwin._units.matrix.rule import Rule
 from tiletwin._units.matrix.unit import Unit
@@ -52,6 +53,8 @@ class MatrixChip(Chip):
     """`ones` if a NaN result has every fraction bit set, or `quiet` for the top one alone."""
     catalogue: tuple[ChipProduct, ...] = field(default=(), compare=False)
     """The usual product comes first."""
+    sheet: DataSheet | None = None
+    """A user's own figures, for the cost models."""
 
     def product(self, name: str) -> ChipProduct:
         """The figures for a device's name. A name that is no product's has those of the usual one."""
