@@ -12,7 +12,8 @@ from . import (
 from ._analysis.diagnose.verdict import Diagnosis as Diagnosis, diagnose as diagnose
 from ._analysis.explain.attribution import Explanation as Explanation, explain as explain
 from ._analysis.tune.cheapest import Tuning as Tuning, tune as tune
-from ._devices.base import Device as Device, Evidence as Evidence
+from ._devices.base import Device as Device
+from ._devices.evidence import Evidence as Evidence
 from ._devices.lookup import device as device
 from ._errors import (
     DeviceError as DeviceError,
@@ -23,28 +24,53 @@ from ._errors import (
 from ._files.sources import load as load
 from ._ops.catalogue import resolve as resolve
 from ._ops.conversions import cast as cast, quantize as quantize
-from ._ops.matmul.call import Prepared as Prepared, matmul as matmul, prepare as prepare
-from ._ops.vector.calls import (
+from ._ops.definitions.arithmetic import (
     add as add,
-    column_max as column_max,
-    column_sum as column_sum,
-    exp as exp,
-    l2_norm as l2_norm,
-    layer_norm as layer_norm,
+    div as div,
+    fma as fma,
     mul as mul,
-    reciprocal as reciprocal,
-    rms_norm as rms_norm,
-    router_normalize as router_normalize,
-    row_max as row_max,
-    row_sum as row_sum,
-    rsqrt as rsqrt,
-    run_program as run_program,
-    sigmoid as sigmoid,
-    silu as silu,
     silu_mul as silu_mul,
-    softmax as softmax,
     sub as sub,
 )
+from ._ops.definitions.attention import attention as attention
+from ._ops.definitions.functions import (
+    cos as cos,
+    erf as erf,
+    exp as exp,
+    exp2 as exp2,
+    gelu as gelu,
+    log as log,
+    reciprocal as reciprocal,
+    rsqrt as rsqrt,
+    sigmoid as sigmoid,
+    silu as silu,
+    sin as sin,
+    softplus as softplus,
+    sqrt as sqrt,
+    square as square,
+    tanh as tanh,
+)
+from ._ops.definitions.linear import linear as linear
+from ._ops.definitions.matmul import matmul as matmul, prepare as prepare
+from ._ops.definitions.pools import (
+    column_max as column_max,
+    column_sum as column_sum,
+    max as max,
+    mean as mean,
+    row_max as row_max,
+    row_sum as row_sum,
+    sum as sum,
+)
+from ._ops.definitions.row_programs import (
+    l2_norm as l2_norm,
+    layer_norm as layer_norm,
+    log_softmax as log_softmax,
+    rms_norm as rms_norm,
+    router_normalize as router_normalize,
+    run_program as run_program,
+    softmax as softmax,
+)
+from ._ops.matmul.prepared import Prepared as Prepared
 from ._probing.fit import Probed as Probed, probe as probe
 from ._probing.verify import Verification as Verification, verify as verify
 from ._scoring.compare import compare as compare

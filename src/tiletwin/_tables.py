@@ -13,6 +13,11 @@ def printable(value: object) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(value))
 
 
+def duration(seconds: float) -> str:
+    unit, size = next(((unit, size) for unit, size in (("s", 1), ("ms", 1e-3)) if seconds >= size), ("us", 1e-6))
+    return f"{seconds / size:.4g} {unit}"
+
+
 class Table(NamedTuple):
     header: Sequence[str] | None
     """None for a list of names and values."""

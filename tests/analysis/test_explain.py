@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 import tiletwin as tw
-from tiletwin._ops.catalogue import OPS
+from tiletwin._ops.catalogue import every_op
 
 from support import Xorshift, assert_same_bits
 
 X, Y, GAMMA, BETA = (tw.testing.random(shape, seed=seed) for seed, shape in enumerate([(9, 70), (70, 9), 70, 70]))
-OPERANDS = {"a": X, "b": GAMMA, "x": abs(X), "gamma": GAMMA, "beta": BETA}
+OPERANDS = {"a": X, "b": GAMMA, "c": X, "x": abs(X), "gamma": GAMMA, "beta": BETA}
 PLAIN = "accumulate+function"
 FLOAT32_NORM = "blackhole:preset=herrera,dtype=fp32"
 
@@ -23,11 +23,11 @@ def controls(name, operands, device, **parameters):
     assert_same_bits(nothing_exact, getattr(tw, name)(*operands, **parameters, device=device))
 
 
-@pytest.mark.parametrize("name", sorted(OPS.keys() - {"matmul"}))
+@pytest.mark.parametrize("name", sorted(name for name, op in every_op().items() if "product" not in op.steps))
 @pytest.mark.parametrize("device", ["p150:dtype=fp32", "h100:dtype=bf16"])
 def test_controls_of_the_vector_ops(name, device):
     parameters = {"program": tw.programs.LAYER_NORM} if name == "run_program" else {}
-    controls(name, [OPERANDS[key] for key in OPS[name].operands], device, **parameters)
+    controls(name, [OPERANDS[key] for key in every_op()[name].operands], device, **parameters)
 
 
 @pytest.mark.parametrize(

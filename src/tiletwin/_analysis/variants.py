@@ -1,31 +1,19 @@
-"""Changes of settings, as dictionaries."""
+"""The devices that changes of settings give, and the changes between two devices."""
 
 from collections.abc import Iterable, Iterator
-from itertools import product
-from typing import Any
 
-from tiletwin._analysis.problem import Problem
 from tiletwin._devices.base import Device
-from tiletwin._devices.settings import spell
+from tiletwin._devices.settings import Change, spell
 from tiletwin._errors import TiletwinError
-
-Change = dict[str, Any]
-
-
-def each(key: str, values: Iterable[object]) -> list[Change]:
-    return [{key: value} for value in values]
+from tiletwin._ops.op_call import OpCall
 
 
-def crossed(*axes: Iterable[Change]) -> list[Change]:
-    return [{key: value for change in changes for key, value in change.items()} for changes in product(*axes)]
-
-
-def variants(problem: Problem, device: Device, changes: Iterable[Change]) -> Iterator[Device]:
+def variants(call: OpCall, device: Device, changes: Iterable[Change]) -> Iterator[Device]:
     """The distinct resolved devices that these changes give. Those that the chip lacks are left out."""
     seen = set()
     for change in changes:
         try:
-            variant = problem.resolve(device.replace(**change))
+            variant = call.resolve(device.replace(**change))
         except TiletwinError:
             continue
         if variant not in seen:

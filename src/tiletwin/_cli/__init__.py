@@ -23,18 +23,10 @@ from tiletwin._cli import (
     tune,
     verify,
 )
+from tiletwin._cli.op_options import with_op_options
 from tiletwin._cli.output import BAD_INPUT, print_error
 
-app = typer.Typer(
-    help="The bits and the cycles that an AI accelerator will give, without the card.",
-    epilog="Exit status: 0, 1 for a failed gate or a fault, and 2 for bad input.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
+COMMANDS = (
     demo.demo,
     devices.devices,
     run.run,
@@ -50,8 +42,7 @@ for command in (
     audit.audit,
     plan.plan,
     sparse.sparse,
-):
-    app.command()(command)
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,7 +51,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -69,9 +59,26 @@ def _root(
     pass
 
 
+def _app(invoked: str | None) -> typer.Typer:
+    app = typer.Typer(
+        help="The bits and the cycles that an AI accelerator will give, without the card.",
+        epilog="Exit status: 0, 1 for a failed gate or a fault, and 2 for bad input.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for command in COMMANDS:
+        app.command()(with_op_options(command, command.__name__ == invoked))
+    return app
+
+
 def main(arguments: list[str] | None = None) -> None:
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="tiletwin")
+        _app(next(iter(words), None))(words, prog_name="tiletwin")
     except (tiletwin.TiletwinError, OSError) as error:  # a traceback's status would mean a failed gate
         print_error(str(error))
         sys.exit(BAD_INPUT)

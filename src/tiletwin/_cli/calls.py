@@ -1,5 +1,6 @@
 """Reads an op's call from the command line, and words the device that it runs on."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,8 +9,8 @@ from tiletwin._devices.base import Device
 from tiletwin._errors import InputError
 from tiletwin._files.sources import load_all
 from tiletwin._files.spec import parse_spec
-from tiletwin._ops.catalogue import Op, find_op
-from tiletwin.programs import Program
+from tiletwin._ops.catalogue import find_op
+from tiletwin._ops.op import Op
 
 
 class CommandCall(NamedTuple):
@@ -25,41 +26,29 @@ class CommandCall(NamedTuple):
         return [Path(self.device.name), *(parse_spec(source).path for source in self.sources.values())]
 
 
-def _program(words: str) -> Program:
+def _from_text(op: Op, key: str, text: str | bool) -> object:
+    spelling, option = f"--{key.replace('_', '-')}", op.options.get(key)
+    if option is None and key not in op.operands:
+        raise InputError(f"{op.name} takes no {spelling}.")
+    if option is None or option.from_text is None or option.is_array:
+        return text
     try:
-        numbers = [int(word, 0) for word in words.replace(",", " ").split()]
+        return option.read(option.from_text(str(text)), key)
+    except InputError:
+        raise
     except ValueError:
-        numbers = []
-    if len(numbers) != 3:
-        raise InputError(f"--program takes three descriptor words, such as 2,0x10201,0x40102, not {words!r}.")
-    return Program.decode(numbers)
+        raise InputError(f"Cannot read {text!r} as {spelling}. {option.meaning}") from None
 
 
-def read_call(
-    name: str,
-    operands: list[str],
-    device: str,
-    words: str | None,
-    more: dict[str, str] | None = None,
-    **options: str | float | None,
+def read_command(
+    name: str, operands: list[str], device: str, options: Mapping[str, str | bool | None], **more: str
 ) -> CommandCall:
-    """Options that are text name arrays, as does `more`. The cheap checks come before any file is read."""
+    """`more` names further arrays. The cheap checks come before any file is read."""
     op, chosen = find_op(name), lookup.device(device)
-    given: dict[str, object] = {key: value for key, value in options.items() if value is not None}
-    if words is not None or op.name == "run_program":
-        given["program"] = _program(words or "")
-    arguments = op.bind(operands, given)
-    for key in given:
-        raise InputError(f"{op.name} takes no --{key.replace('_', '-')}.")
-    arguments |= more or {}
-    sources = {key: value for key, value in arguments.items() if isinstance(value, str)}
-    arguments |= zip(sources, load_all(*sources.values()), strict=True)
-    return CommandCall(op, arguments, chosen, sources)
+    given = op.bind(operands, {key: _from_text(op, key, text) for key, text in options.items() if text is not None})
+    sources = {key: x for key, x in given.items() if key in op.operands or op.options[key].is_array} | more
+    return CommandCall(op, given | dict(zip(sources, load_all(*sources.values()), strict=True)), chosen, sources)
 
 
 def device_data(device: Device) -> dict[str, object]:
     return {"device": device, "settings": device.settings, "evidence": vars(device.evidence)}
-
-
-def device_rows(device: Device) -> list[tuple[str, object]]:
-    return [("device", device), ("evidence", device.evidence)]

@@ -25,8 +25,7 @@ _RUNS = (
 def demo(as_json: options.Json = False) -> None:
     """Run a slice of a real model's layer on several devices, and compare their errors."""
     from tiletwin._demo import CREDIT, operands
-    from tiletwin._devices import lookup
-    from tiletwin._ops.catalogue import find_op
+    from tiletwin._ops.catalogue import find_op, resolve
     from tiletwin._scoring.compare import compare
     from tiletwin._scoring.wording import correlation, figure
 
@@ -36,8 +35,8 @@ def demo(as_json: options.Json = False) -> None:
         for number, (name, text) in enumerate(_RUNS):
             progress(number / len(_RUNS))
             op = find_op(name)
-            device = op.resolve(*inputs[name], device=lookup.device(text))
-            score = compare(op.reference(*inputs[name]), op.run(*inputs[name], device=device))
+            device = resolve(name, *inputs[name], device=text)
+            score = compare(op.reference(*inputs[name]), op.function(*inputs[name], device=device))
             results.append((name, text, device, score))
 
     if as_json:

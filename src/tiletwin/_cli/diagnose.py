@@ -6,7 +6,7 @@ import typer
 
 from tiletwin._cli import options
 from tiletwin._cli.explain import add_stages
-from tiletwin._cli.output import FAILED, print_fields, print_json, print_text, showing_progress
+from tiletwin._cli.output import FAILED, print_json, showing_progress
 
 
 def diagnose(
@@ -14,29 +14,21 @@ def diagnose(
     operands: options.Operands,
     observed: Annotated[str, typer.Option("--observed", metavar="ARRAY", help="The card's output.")],
     device: options.DeviceText,
-    scale_a: options.ScaleA = None,
-    scale_b: options.ScaleB = None,
-    eps: options.Eps = None,
-    scaler: options.Scaler = None,
-    eps_tile: options.EpsTile = None,
-    program: options.Words = None,
     report: options.Report = None,
     scheduler: options.Scheduler = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
+    **op_options: str | bool | None,
 ) -> None:
     """Tell rounding from a bug: exact, other_settings, rounding or fault. A fault gives exit status 1."""
     from tiletwin._analysis.diagnose.verdict import diagnose as diagnose_op
     from tiletwin._analysis.explain.attribution import explain
-    from tiletwin._analysis.variants import difference, worded
-    from tiletwin._cli.calls import device_data, device_rows, read_call
+    from tiletwin._cli.calls import device_data, read_command
     from tiletwin._cluster import connected
     from tiletwin._files.atomic import require_writable
     from tiletwin._report.page import Page
-    from tiletwin._scoring.wording import score_rows
 
-    parameters = {"scale_a": scale_a, "scale_b": scale_b, "eps": eps, "scaler": scaler, "eps_tile": eps_tile}
-    call = read_call(op, operands, device, program, {"observed": observed}, **parameters)
+    call = read_command(op, operands, device, op_options, observed=observed)
     if report:
         require_writable(report, call.files)
     dump = call.arguments.pop("observed")
@@ -44,7 +36,6 @@ def diagnose(
         found = diagnose_op(
             op, **call.arguments, observed=dump, device=call.device, threads=threads, client=client, progress=progress
         )
-    alike = [("" if i else "also with", worded(difference(found.device, x))) for i, x in enumerate(found.matches[1:])]
 
     if report:
         page = Page(f"Diagnosis of {call.op.name}", found.summary)
@@ -53,14 +44,12 @@ def diagnose(
         add_stages(page, explain(op, **call.arguments, device=found.device, threads=threads))
         page.fields("Arrays", call.sources.items())
         page.device(found.device)
-        if alike:
+        if alike := found._alike():
             page.fields("Settings that give the same bits", alike)
         page.save(report)
     if as_json:
         print_json(found.as_dict() | device_data(found.device))
     else:
-        scored = [("scored against", "this device's prediction"), *score_rows(found.score)] * (not found.matches)
-        print_fields([("verdict", found.verdict), *device_rows(found.device), *alike, *scored])
-        print_text(f"\n{found.summary}")
+        print(found)
     if found.verdict == "fault":
         raise typer.Exit(FAILED)

@@ -8,14 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiletwin._cli import options
-from tiletwin._cli.estimate import duration
-from tiletwin._cli.output import print_fields, print_json, print_piece, print_table, print_text, showing_progress
+from tiletwin._cli.output import print_json, print_piece, showing_progress
 from tiletwin._errors import InputError
 
 if TYPE_CHECKING:
-    from tiletwin._models.comparison import Comparison
-    from tiletwin._models.report import MatmulTime, RunReport
-    from tiletwin.ggml._model import Difference
+    pass
 
 _LARGEST_TEXT = 2**28
 _SELECTOR = "A selector is an op, a weight type or a layer, such as MUL_MAT, Q4_0, blk.3 or MUL_MAT@blk.3."
@@ -65,7 +62,7 @@ def generate(
         made = loaded.generate(prompt, limit, chat=chat, stream=None if as_json else print_piece)
         data = {"text": made.text, "tokens": made.tokens, **made.report.as_dict()}
         if not as_json:
-            _print_report(made.report)
+            print(f"\n\n{made.report}")
         if compare or corpus is not None:
             difference = loaded.first_difference(prompt, made.tokens, limit, chat=chat)
             with showing_progress("compare") as progress:
@@ -75,7 +72,7 @@ def generate(
                     comparison = loaded.compare(prompt + made.text if corpus is None else corpus, progress=progress)
             data["comparison"] = {"first_difference": difference, **comparison.as_dict()}
             if not as_json:
-                _print_comparison(difference, comparison)
+                print(f"\nfirst difference  {difference or 'none'}\n{comparison}")
     if as_json:
         print_json(data)
 
@@ -87,54 +84,3 @@ def _read_text(path: Path) -> str:
         return read_text(path, _LARGEST_TEXT)
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from None
-
-
-def _time(time: MatmulTime) -> str:
-    if time.seconds is None:
-        return f"not predicted. {time.not_modelled}"
-    outside = f", of which {time.outside} lie outside the measured shapes" if time.outside else ""
-    return f"{duration(time.seconds)} predicted on the card, for {time.calls} calls{outside}"
-
-
-def _print_report(report: RunReport) -> None:
-    on_device, on_cpu = report.ops["device"], report.ops["cpu"]
-
-    def remark(op: str) -> str:
-        if op in report.rejected:
-            return f"rejected: {'; '.join(report.rejected[op])}"
-        remarks = ["approximate"] * (op in report.approximate) + ["placed on the CPU by llama.cpp"] * (op in on_cpu)
-        return "; ".join(remarks)
-
-    print_text("\n")
-    rows = [(op, on_device.get(op, 0), on_cpu.get(op, 0), remark(op)) for op in on_device | on_cpu | report.rejected]
-    print_table(("op", "device", "CPU", "remark"), rows)
-    print_text()
-    copies = report.copies
-    print_fields(
-        [
-            ("device", report.device),
-            ("copies", f"{copies.count} of views, {copies.bytes:,} bytes; {copies.skipped} skipped"),
-            ("matmuls", _time(report.matmul_time)),
-            *(("saved for", saved.command) for saved in report.saved),
-            *(("warning", f"{selector} matched no op") for selector in report.unused_selectors),
-        ]
-    )
-
-
-def _print_comparison(difference: Difference | None, comparison: Comparison) -> None:
-    scores = comparison.predictions
-    assert scores
-    first = difference and f"token {difference.index}: {difference.device!r}, where the CPU has {difference.cpu!r}"
-    print_text()
-    print_fields(
-        [
-            ("first difference", first or "none"),
-            ("top-1 agreement", f"{scores.top1_agreement:.1%} of {scores.tokens} tokens"),
-            ("KL divergence", f"{scores.kl_divergence:.3g}"),
-            ("perplexity", f"{scores.perplexity:.5g}, against the CPU's {scores.cpu_perplexity:.5g}"),
-            ("matmuls", _time(comparison.report.matmul_time)),
-        ]
-    )
-    print_text()
-    rows = [(layer.name, f"{layer.isolated:.2e}", f"{layer.accumulated:.2e}") for layer in comparison.layers]
-    print_table(("layer", "isolated error", "accumulated error"), rows)

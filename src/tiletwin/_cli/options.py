@@ -11,12 +11,6 @@ ARRAY_HELP = "A .npy, .npz, .pt, .safetensors or CSV file, file:key, raw binary 
 OpName = Annotated[str, typer.Argument(metavar="OP", help="The op, such as matmul, softmax, rms_norm or add.")]
 Operands = Annotated[list[str], typer.Argument(metavar="ARRAY...", help=f"The op's operands. {ARRAY_HELP}")]
 DeviceText = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help=DEVICE_HELP)]
-ScaleA = Annotated[str | None, typer.Option(metavar="ARRAY", help="Block scales of a: (m, k / block).")]
-ScaleB = Annotated[str | None, typer.Option(metavar="ARRAY", help="Block scales of b: (k / block, n).")]
-Eps = Annotated[float | None, typer.Option(help="A norm's eps.")]
-Scaler = Annotated[float | None, typer.Option(help="The factor on each term of a sum, in place of 1 or 1 / width.")]
-EpsTile = Annotated[float | None, typer.Option(help="The value that fills the eps tile, in place of eps.")]
-Words = Annotated[str | None, typer.Option("--program", metavar="W0,W1,W2", help="run_program's descriptor words.")]
 Gate = Annotated[
     str | None,
     typer.Option("--gate", metavar="GATE", help='Exit with status 1 unless this holds: "pcc>=0.99,max_abs<0.1".'),

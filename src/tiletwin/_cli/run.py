@@ -15,25 +15,21 @@ def run(
     operands: options.Operands,
     device: options.DeviceText,
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="Save the result.")] = None,
-    scale_a: options.ScaleA = None,
-    scale_b: options.ScaleB = None,
-    eps: options.Eps = None,
-    scaler: options.Scaler = None,
-    eps_tile: options.EpsTile = None,
-    program: options.Words = None,
     gate: options.Gate = None,
     score: Annotated[bool, typer.Option(help="Score the result against the float64 reference.")] = True,
     scheduler: options.Scheduler = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
+    **op_options: str | bool | None,
 ) -> None:
     """Predict an op's bits on a device, and score them against the float64 reference."""
-    from tiletwin._cli.calls import device_data, device_rows, read_call
+    from tiletwin._cli.calls import device_data, read_command
     from tiletwin._cluster import connected
     from tiletwin._files.atomic import require_writable
     from tiletwin._files.saving import require_savable, save
     from tiletwin._files.spec import parse_spec
     from tiletwin._formats.catalogue import is_format
+    from tiletwin._ops.catalogue import resolve
     from tiletwin._scoring.compare import compare
     from tiletwin._scoring.gates import parse_gate
 
@@ -41,25 +37,22 @@ def run(
         parse_gate(gate)
         if not score:
             raise InputError("--gate needs the score, so it cannot go with --no-score.")
-    call = read_call(
-        op, operands, device, program, scale_a=scale_a, scale_b=scale_b, eps=eps, scaler=scaler, eps_tile=eps_tile
-    )
+    call = read_command(op, operands, device, op_options)
     destination = None if output is None else parse_spec(output)
     if destination:
         require_savable(destination)
         require_writable(destination.path, call.files)
-    resolved = call.op.resolve(**call.arguments, device=call.device)
-    if scheduler and call.op.name != "matmul":
-        raise InputError("Of the ops, only matmul has enough work for its bytes to gain from --scheduler.")
+    resolved = resolve(op, **call.arguments, device=call.device)
+    if scheduler and not call.op.spreads:
+        raise InputError("Of the ops, only a matrix product has enough work for its bytes to gain from --scheduler.")
     with connected(scheduler) as client, showing_progress(call.op.name) as progress:
-        cluster = {"client": client} if scheduler else {}
-        result = call.op.run(**call.arguments, device=resolved, threads=threads, progress=progress, **cluster)
+        result = call.op.run(call.device, call.op.read(call.arguments), threads, progress, client)
     if destination:
         save(destination, result)
 
     saved = destination.name if destination else None
     data = {"op": call.op.name, **device_data(resolved), "shape": result.shape, "output": saved}
-    rows = [*device_rows(resolved), ("result", f"{result.shape}" + (f", saved in {saved}" if saved else ""))]
+    rows = [*resolved._rows(), ("result", f"{result.shape}" + (f", saved in {saved}" if saved else ""))]
     if score:
         out_dtype = resolved.settings["out_dtype"]
         scored = compare(call.op.reference(**call.arguments), result, dtype=out_dtype if is_format(out_dtype) else None)

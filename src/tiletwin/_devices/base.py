@@ -7,32 +7,12 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import ClassVar, Literal, Self, get_args
+from typing import ClassVar, Self
 
-from tiletwin._devices.counterfactuals import WHAT_IFS
+from tiletwin._devices.evidence import COUNTERFACTUAL, Evidence, weakest
+from tiletwin._devices.presets import Preset, find_preset
 from tiletwin._devices.settings import Reader, Setting, spell
 from tiletwin._errors import DeviceError, unknown
-
-Basis = Literal["silicon", "simulator", "document"]
-BASES: tuple[Basis, ...] = get_args(Basis)
-_WORDING = {
-    "silicon": "matched to silicon",
-    "simulator": "matched to a simulator",
-    "document": "read from a document",
-}
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What a prediction rests on."""
-
-    basis: Basis
-    source: str
-    approximate: bool = False
-    """The card's bits may differ, because they depend on a library's kernel that is not modelled."""
-
-    def __str__(self) -> str:
-        return f"{'approximate; ' if self.approximate else ''}{_WORDING[self.basis]} ({self.source})"
 
 
 @dataclass(frozen=True)
@@ -83,13 +63,26 @@ class Device(ABC):
     @property
     def evidence(self) -> Evidence:
         """What a matmul on this device rests on. A device from `tiletwin.resolve` speaks of that op instead."""
-        changes = str(getattr(self, "what_if", None) or "").split("+")
-        if getattr(self, "exact", None) or any(name and not WHAT_IFS[name].on_card for name in changes):
-            return Evidence("document", "a counterfactual, which no card computes")
-        return self._op_evidence or self._matmul_evidence()
+        if self._is_counterfactual():
+            return COUNTERFACTUAL
+        library = self._preset.evidence if self._preset else None
+        return self._op_evidence or weakest(self._unit_evidence(), self._schedule_evidence(), library)
+
+    @property
+    def _preset(self) -> Preset | None:
+        name = getattr(self, "preset", None)
+        return find_preset(self._family, name) if name else None
+
+    def _is_counterfactual(self) -> bool:
+        return getattr(self, "exact", None) is not None
 
     @abstractmethod
-    def _matmul_evidence(self) -> Evidence: ...
+    def _unit_evidence(self) -> Evidence:
+        """Of the matrix unit."""
+
+    def _schedule_evidence(self) -> Evidence | None:
+        """Of what a matmul does around the instruction, if it does more than chain it along K."""
+        return None
 
     def _resting_on(self, evidence: Evidence | None) -> Self:
         changed = copy.copy(self)  # dataclasses.replace would read every setting again, and searches make thousands
@@ -109,6 +102,10 @@ class Device(ABC):
 
     def _check(self) -> None:  # noqa: B027  (not every family has something to check)
         """Raise unless the settings fit the chip and each other."""
+
+    def _rows(self) -> list[tuple[str, object]]:
+        """How a table names the device of a result."""
+        return [("device", self), ("evidence", self.evidence)]
 
     def __str__(self) -> str:
         listed = ",".join(filter(None, (self._definition, spell(self.settings))))

@@ -1,15 +1,19 @@
 """Reads a setting's value, typed or as text, into its one canonical form: a string, integer or boolean."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import field
+from itertools import product
 from typing import Any
 
 from tiletwin._errors import DeviceError, unknown
 
 Setting = str | int | bool
 Reader = Callable[[object], Setting]
+Change = dict[str, Any]
+"""Settings to replace. None restores a default."""
 
+EITHER = (False, True)
 LARGEST_COUNT = 2**31 - 1
 _TRUTH = {
     "true": True,
@@ -64,6 +68,14 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return read
 
 
+def some_of(value: object, kind: str, choices: list[str]) -> str:
+    """A collection of names, or text that joins them with +."""
+    names = {word(name) for name in (value if isinstance(value, tuple | list | set) else str(value).split("+"))}
+    for name in names - set(choices) or ([] if names else [value]):
+        raise DeviceError(unknown(kind, name, choices))
+    return "+".join(sorted(names))
+
+
 def pair_of(read: Callable[[object], str]) -> Callable[[object], str]:
     """One value for both operands, or one for each: a tuple, or text such as `e4m3/e5m2`."""
 
@@ -103,3 +115,11 @@ def parse_list(text: str) -> dict[str, str]:
         if settings.setdefault(key, value.strip()) != value.strip():
             raise DeviceError(f"{key} is given twice, as {settings[key]} and as {value.strip()}.")
     return settings
+
+
+def each(key: str, values: Iterable[object]) -> list[Change]:
+    return [{key: value} for value in values]
+
+
+def crossed(*axes: Iterable[Change]) -> list[Change]:
+    return [{key: value for change in changes for key, value in change.items()} for changes in product(*axes)]

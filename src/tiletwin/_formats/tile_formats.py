@@ -25,14 +25,14 @@ BFP4_B = SharedExponent("bfp4_b", 3)
 
 TileFormat = Format | SharedExponent
 TILE_FORMATS: tuple[TileFormat, ...] = (BF16, FP32, TF32, FP16, BFP8_B, BFP4_B)
-_SHARED_EXPONENTS = {
+SHARED_EXPONENTS = {
     **dict.fromkeys(("bfp8_b", "bfloat8_b", "bfp8b", "bf8_b", "bfp8"), BFP8_B),
     **dict.fromkeys(("bfp4_b", "bfloat4_b", "bfp4b", "bf4_b", "bfp4"), BFP4_B),
 }
 
 
 def find_tile_format(name: object, among: tuple[TileFormat, ...] = TILE_FORMATS) -> TileFormat:
-    found = find_format(name) if is_format(name) else _SHARED_EXPONENTS.get(spelling(name))
+    found = find_format(name) if is_format(name) else SHARED_EXPONENTS.get(spelling(name))
     if found is None:
         raise DeviceError(unknown("format", name, map(str, among)))
     if found not in among:

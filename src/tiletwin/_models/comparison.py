@@ -11,6 +11,7 @@ from tiletwin._arrays import Array
 from tiletwin._models.report import RunReport
 from tiletwin._parallel import spans
 from tiletwin._records import Record
+from tiletwin._tables import Block, Table
 
 Feeding = Literal["isolated", "accumulated"]
 
@@ -45,6 +46,20 @@ class Comparison(Record):
     """For a language model."""
     report: RunReport
     """Of one pass over the input, with the predicted time of its matmuls."""
+
+    def _tables(self) -> list[Block]:
+        fields = []
+        if scores := self.predictions:
+            fields += [
+                ("top-1 agreement", f"{scores.top1_agreement:.1%} of {scores.tokens} tokens"),
+                ("KL divergence", f"{scores.kl_divergence:.3g}"),
+                ("perplexity", f"{scores.perplexity:.5g}, against the CPU's {scores.cpu_perplexity:.5g}"),
+            ]
+        layers = [(layer.name, f"{layer.isolated:.2e}", f"{layer.accumulated:.2e}") for layer in self.layers]
+        return [
+            Table(None, [*fields, ("matmuls", self.report.matmul_time._worded())]),
+            Table(("layer", "isolated error", "accumulated error"), layers),
+        ]
 
 
 class LayerErrors:

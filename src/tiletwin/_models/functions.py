@@ -2,22 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
-import numba
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._models.arithmetic import Arithmetic
-from tiletwin._simd import cached_on_disk
-
-
-@cached_on_disk
-@numba.njit(nogil=True)  # type: ignore[untyped-decorator]
-def _gelu_erf(x: Array) -> Array:
-    flat = x.flatten()
-    for i in range(flat.size):
-        flat[i] *= math.erfc(-flat[i] / math.sqrt(2)) / 2
-    return flat.reshape(x.shape)
+from tiletwin._ops.catalogue import every_op
+from tiletwin._ops.vector.core import true_function
 
 
 def _gelu_tanh(unit: Arithmetic, x: Array) -> Array:
@@ -30,7 +22,6 @@ def _hard_sigmoid(unit: Arithmetic, x: Array) -> Array:
     return np.asarray(np.clip(unit.mul(unit.add(x, 3), 1 / 6), 0, 1))
 
 
-MODELLED = ("exp", "reciprocal", "rsqrt", "sigmoid", "silu")
 COMPOSED: dict[str, Callable[[Arithmetic, Array], Array]] = {
     "sqr": lambda unit, x: unit.mul(x, x),
     "cube": lambda unit, x: unit.mul(unit.mul(x, x), x),
@@ -51,32 +42,36 @@ ROUNDING_NOTHING: dict[str, Callable[[Array], Array]] = {
     "round": lambda x: np.trunc(x.astype(np.float64) + np.copysign(0.5, x)),
     "trunc": np.trunc,
 }
-APPROXIMATE: dict[str, Callable[[Array], Array]] = {
-    "tanh": np.tanh,
-    "gelu_erf": _gelu_erf,
+ROUNDED_ONCE: dict[str, Callable[[Array], Array]] = {
     "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "expm1": np.expm1,
-    "softplus": lambda x: np.logaddexp(x, 0),
-    "sqrt": np.sqrt,
-    "log": np.log,
-    "sin": np.sin,
-    "cos": np.cos,
+    "gelu_erf": partial(true_function, "gelu"),
+    **{name: partial(true_function, name) for name in ("tanh", "softplus", "sqrt", "log", "sin", "cos")},
 }
-"""No unit is modelled for these, so each is the true function, rounded once."""
-FUNCTIONS = (*MODELLED, *COMPOSED, *ROUNDING_NOTHING, *APPROXIMATE)
+"""Without a library's kernel, each of these is the true function of the stored value."""
+_AS_OPS: dict[str, tuple[str, dict[str, str]]] = {
+    "gelu": ("gelu", {"approximate": "tanh"}),
+    "gelu_erf": ("gelu", {}),
+    "sqr": ("square", {}),
+}
+_OPS = [name for name, op in every_op().items() if op.steps == {"function"}]
+FUNCTIONS = tuple(dict.fromkeys((*_OPS, *COMPOSED, *ROUNDING_NOTHING, *ROUNDED_ONCE)))
 
 
 def apply(unit: Arithmetic, name: str, x: Array) -> Array:
-    if name in MODELLED:
-        return unit.run(name, x)
+    op, options = _AS_OPS.get(name, (name, {}))
+    if op in _OPS and unit.has_kernel(op, x, **options):
+        return unit.run(op, x, **options)
     if name in COMPOSED:
         return COMPOSED[name](unit, x)
     if name in ROUNDING_NOTHING:
         return np.asarray(ROUNDING_NOTHING[name](unit.stored(x)))
+    if name not in ROUNDED_ONCE:
+        return unit.run(op, x)
     unit.mark_approximate()
     with np.errstate(all="ignore"):
-        return unit.stored(np.asarray(APPROXIMATE[name](unit.stored(x).astype(np.float64))))
+        return unit.stored(np.asarray(ROUNDED_ONCE[name](unit.stored(x).astype(np.float64))))
 
 
 def divide(unit: Arithmetic, a: Array, b: Array) -> Array:
-    return unit.mul(a, unit.run("reciprocal", b))
+    return unit.run("div", a, b) if unit.has_kernel("div", a, b) else unit.mul(a, unit.run("reciprocal", b))

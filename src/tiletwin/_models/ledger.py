@@ -6,21 +6,21 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
-from tiletwin._arrays import Array
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._errors import InputError, NotModelledError
-from tiletwin._families.matrix.device import MatrixDevice
-from tiletwin._families.tensix.device import TensixDevice
+from tiletwin._errors import InputError
 from tiletwin._files.atomic import replacing
 from tiletwin._formats.cast import widen
 from tiletwin._models.overrides import OverridesLike, Site, read_overrides
 from tiletwin._models.report import Copies, MatmulKind, RunReport, Saved, predict_time
-from tiletwin._ops.catalogue import OPS
+from tiletwin._ops.family import family_of
+from tiletwin._ops.geometry import Arguments
+from tiletwin._ops.op import Op
 from tiletwin._parallel import thread_count
 
 SAVED_VERSION = 1
@@ -36,9 +36,7 @@ class Ledger:
         threads: int | None = None,
     ) -> None:
         self.device = lookup.device(device)
-        if not isinstance(self.device, MatrixDevice | TensixDevice):
-            raise NotModelledError(f"Only the timing of {self.device.name} is modelled, not its arithmetic.")
-        self.is_tensix = isinstance(self.device, TensixDevice)
+        self.hosting = family_of(self.device).hosting
         self.threads = thread_count(threads)
         self._overrides = read_overrides(overrides, self.device)
         self._to_save, self._folder = [save] if isinstance(save, str) else list(save), Path(save_to)
@@ -51,17 +49,18 @@ class Ledger:
         self.on_device: Counter[str] = Counter()
         self.on_cpu: Counter[str] = Counter()
         self.approximate: set[str] = set()
+        self.assumed: set[str] = set()
         self.copies: Counter[str] = Counter()
         self.matmuls: Counter[MatmulKind] = Counter()
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        kept = self.on_device, self.on_cpu, self.approximate, self.copies, self.matmuls
+        kept = self.on_device, self.on_cpu, self.approximate, self.assumed, self.copies, self.matmuls
         self.reset_counts()
         try:
             yield
         finally:
-            self.on_device, self.on_cpu, self.approximate, self.copies, self.matmuls = kept
+            self.on_device, self.on_cpu, self.approximate, self.assumed, self.copies, self.matmuls = kept
 
     def _selects(self, selector: str, site: Site) -> bool:
         if is_match := site.matches(selector):
@@ -81,20 +80,27 @@ class Ledger:
     def wants_inputs(self, site: Site) -> bool:
         return sum(self._selects(selector, site) for selector in self._to_save) > 0
 
-    def save(self, site: Site, op: str, operands: Iterable[Array | None], device: Device, eps: object = None) -> None:
+    def save(self, site: Site, op: Op, arguments: Arguments, device: Device) -> None:
         """Keep the first call of each kind that a site makes."""
-        if (site, op) in self._saved:
+        if (site, op.name) in self._saved:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make the folder {self._folder}: {error.strerror}.") from None
-        path = self._folder / (re.sub(r"[^\w.]+", "_", f"{site.name or 'model'}.{site.op}.{op}") + ".npz")
-        arrays = {name: widen(x) for name, x in zip(OPS[op].operands, operands, strict=False) if x is not None}
+        path = self._folder / (re.sub(r"[^\w.]+", "_", f"{site.name or 'model'}.{site.op}.{op.name}") + ".npz")
+        arrays = {
+            name: x if x.dtype == bool else widen(x) for name, x in arguments.items() if isinstance(x, np.ndarray)
+        }
         with replacing(path) as stream:
             np.savez(stream, allow_pickle=False, format_version=SAVED_VERSION, **arrays)
-        words = ["tiletwin", "explain", op, *(f"{path}:{name}" for name in arrays), "--device", str(device)]
-        self._saved[site, op] = Saved(str(path), shlex.join(words + ([] if eps is None else ["--eps", str(eps)])))
+        places = {name: f"{path}:{name}" for name in arrays}
+        in_order = list(takewhile(places.__contains__, op.operands))
+        words = ["tiletwin", "explain", op.name, *map(places.pop, in_order), "--device", str(device)]
+        for name, value in ({key: x for key, x in arguments.items() if key not in arrays} | places).items():
+            if value != op.defaults.get(name):
+                words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+        self._saved[site, op.name] = Saved(str(path), shlex.join(words))
 
     @property
     def ops(self) -> dict[str, dict[str, int]]:
@@ -107,6 +113,7 @@ class Ledger:
             ops=self.ops,
             rejected={op: sorted(reasons) for op, reasons in self.rejected.items()},
             approximate=sorted(self.approximate),
+            assumed=sorted(self.assumed),
             copies=Copies(**self.copies),
             matmul_time=predict_time(self.matmuls),
             saved=list(self._saved.values()),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tiletwin._devices.base import Device
 from tiletwin._errors import TiletwinError
 from tiletwin._records import Record
+from tiletwin._tables import Block, Table, duration
 from tiletwin._timing.estimate import estimate
 
 MatmulKind = tuple[Device, int, int, int]
@@ -34,6 +35,12 @@ class MatmulTime(Record):
     not_modelled: str | None
     """Why there are no `seconds`."""
 
+    def _worded(self) -> str:
+        if self.seconds is None:
+            return f"not predicted. {self.not_modelled}"
+        outside = f", of which {self.outside} lie outside the measured shapes" if self.outside else ""
+        return f"{duration(self.seconds)} predicted on the card, for {self.calls} calls{outside}"
+
 
 @dataclass(frozen=True)
 class Saved(Record):
@@ -53,11 +60,32 @@ class RunReport(Record):
     """For the ops that the device turned down, the reasons. Other ops on the CPU were never offered to it."""
     approximate: list[str]
     """Ops that ran, whose bits are not those of a modelled unit."""
+    assumed: list[str]
+    """The libraries' choices that could not be known, and what was taken for each."""
     copies: Copies
     matmul_time: MatmulTime
     saved: list[Saved]
     unused_selectors: list[str]
     """Selectors of overrides, or of inputs to save, that matched no op."""
+
+    def _remark(self, op: str) -> str:
+        if op in self.rejected:
+            return f"rejected: {'; '.join(self.rejected[op])}"
+        return "; ".join(["approximate"] * (op in self.approximate) + ["left on the CPU"] * (op in self.ops["cpu"]))
+
+    def _tables(self) -> list[Block]:
+        on_device, on_cpu, copies = self.ops["device"], self.ops["cpu"], self.copies
+        ops = [(x, on_device.get(x, 0), on_cpu.get(x, 0), self._remark(x)) for x in on_device | on_cpu | self.rejected]
+        fields = [
+            ("device", self.device),
+            *[("copies", f"{copies.count} of views, {copies.bytes:,} bytes; {copies.skipped} skipped")]
+            * (copies != Copies()),
+            ("matmuls", self.matmul_time._worded()),
+            *(("assumed", choice) for choice in self.assumed),
+            *(("saved for", saved.command) for saved in self.saved),
+            *(("warning", f"{selector} matched no op") for selector in self.unused_selectors),
+        ]
+        return [Table(("op", "device", "CPU", "remark"), ops), Table(None, fields)]
 
 
 def predict_time(matmuls: Mapping[MatmulKind, int]) -> MatmulTime:

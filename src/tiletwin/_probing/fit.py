@@ -9,7 +9,8 @@ from pathlib import Path
 from textwrap import indent
 from typing import NamedTuple
 
-from tiletwin._devices.base import Device, Evidence
+from tiletwin._devices.base import Device
+from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._devices.settings import Setting
 from tiletwin._errors import InputError, TiletwinError

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tiletwin._records import Record
 from tiletwin._scoring.gates import parse_gate
+from tiletwin._scoring.wording import score_rows
+from tiletwin._tables import Block, Table
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class Score(Record):
     def unexpected_nonfinite(self) -> bool:
         """Whether a NaN or an infinity, on either side, stands against a different value."""
         return self.first_nonfinite is not None and self.max_abs == math.inf
+
+    def _tables(self) -> list[Block]:
+        return [Table(None, score_rows(self))]
 
     def passes(self, gate: str) -> bool:
         """Whether every condition holds, as in `"pcc>=0.999,max_abs<0.05,abs(gain)<1e-4"`.

@@ -1,9 +1,15 @@
 """A score in words, for the terminal, reports and failed assertions alike."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from tiletwin._scoring.gates import Condition, parse_gate
-from tiletwin._scoring.score import Element, Score
+
+if TYPE_CHECKING:
+    from tiletwin._scoring.score import Element, Score
 
 
 def figure(value: float | None) -> str:
@@ -12,6 +18,14 @@ def figure(value: float | None) -> str:
 
 def correlation(value: float | None) -> str:
     return "undefined" if value is None else f"{value:.9f}"
+
+
+BRIEF = ("PCC", "max abs", "relative L2")
+
+
+def brief(score: Score) -> tuple[str, str, str]:
+    """The figures under `BRIEF`, for one row of a table."""
+    return correlation(score.pcc), figure(score.max_abs), figure(score.relative_l2)
 
 
 def _narrowest(value: float) -> np.float32 | np.float64:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from tiletwin._devices.settings import flag, one_of, split_pair, word
 from tiletwin._errors import InputError, NotModelledError
-from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, mode_of, resolved
+from tiletwin._families.matrix.defaults import resolved
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, mode_of
 from tiletwin._formats.catalogue import FP32, find_format, is_format, spelling
 from tiletwin._timing.gpu_gemm import GEMM_8, GEMM_16, GEMM_32, GemmShape
 from tiletwin._timing.keywords import Keywords

@@ -10,10 +10,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._models.arithmetic import is_bf16, vector_device
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.report import RunReport
-from tiletwin.ggml._graph import GraphPlan, with_formats
+from tiletwin.ggml._graph import GraphPlan, keeps_bf16
 from tiletwin.ggml._library import Library, Tensor
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Store
 from tiletwin.ggml._ops import refusal
@@ -59,7 +58,7 @@ class Backend:
         self.name = f"TILETWIN{number or ''}"
         """The device's name in llama.cpp."""
         self._library, self._ledger = library, ledger
-        self._is_bf16 = is_bf16(vector_device(with_formats(ledger.device)))
+        self._is_bf16 = keeps_bf16(ledger)
         self._buffers: dict[int, DeviceBuffer] = {}
         self._bases = itertools.count(_MEMORY, _MEMORY)
         self._plans: dict[tuple[int, ...], GraphPlan] = {}
@@ -186,7 +185,7 @@ class Backend:
     def _locate(self, handle: int, tensor: int) -> tuple[Store, int]:
         """A tensor's store, and the byte of it at which the tensor starts."""
         node = Node(self._library, tensor)
-        owner = Owner(node.root, self._ledger.is_tensix, self._is_bf16)
+        owner = Owner(node.root, self._ledger.hosting.HAS_TILED_MEMORY, self._is_bf16)
         return self._buffers[handle].store(owner), node.raw.data - owner.start
 
     def _set(self, handle: int, tensor: int, data: int, offset: int, size: int) -> None:

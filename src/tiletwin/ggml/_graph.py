@@ -4,22 +4,20 @@ import ctypes
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
-from tiletwin._devices.counterfactuals import covers
-from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError
-from tiletwin._families.tensix.device import TensixDevice
-from tiletwin._formats.tile_formats import TILE, find_tile_format
-from tiletwin._models.arithmetic import Arithmetic, is_bf16, vector_device
+from tiletwin._formats.catalogue import format_of
+from tiletwin._formats.tile_formats import TILE
+from tiletwin._models.arithmetic import Arithmetic, is_bf16
 from tiletwin._models.ledger import Ledger
-from tiletwin._ops.catalogue import resolve
-from tiletwin._units.tensix.convert import from_host
+from tiletwin._models.weights import WeightForms
+from tiletwin._ops.family import family_of
 from tiletwin.ggml._library import Library, Tensor
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows, Store
 from tiletwin.ggml._ops import COPIES, OPS
@@ -33,12 +31,13 @@ _FIRST = np.zeros(1, np.int64)
 @functools.lru_cache(maxsize=1024)
 def with_formats(device: Device, type_name: str = "F32", is_weight: bool = False) -> Device:
     """Fill in the formats that the device leaves open, for an op whose first source has this GGML type."""
-    if not isinstance(device, TensixDevice):
-        own = np.zeros((1, 1), FLOATS.get(type_name, np.float16))
-        return resolve("matmul", own, own, device=device)
-    first, second = split_pair(device.dtype or f"bf16/{TILE_FORMATS.get(type_name, 'bf16')}")
-    out_dtype = device.out_dtype or {"fp32": "fp32", "tf32": "fp32", "fp16": None}.get(first, "bf16")
-    return device.replace(dtype=(first, second if is_weight else first), out_dtype=out_dtype)
+    own = format_of(np.dtype(FLOATS.get(type_name, np.float16)))
+    return family_of(device).hosting.for_stored(device, own, TILE_FORMATS.get(type_name, "bf16"), is_weight)
+
+
+def keeps_bf16(ledger: Ledger) -> bool:
+    """Whether what the host writes is held in bf16."""
+    return is_bf16(ledger.hosting.between_matmuls(with_formats(ledger.device)))
 
 
 def _keeps_tiles(view: View, shape: tuple[int, ...]) -> bool:
@@ -83,7 +82,7 @@ class GraphPlan:
         self, library: Library, ledger: Ledger, buffers: Mapping[int, DeviceBuffer], nodes: tuple[int, ...]
     ) -> None:
         self._ledger, self._buffers = ledger, buffers
-        self._host_is_bf16 = is_bf16(vector_device(with_formats(ledger.device)))
+        self._host_is_bf16 = keeps_bf16(ledger)
         self._seen: dict[int, tuple[Any, bytes]] = {}
         self._shared: dict[int, dict[View, _Source]] = {}
         self._ops: Counter[str] = Counter()
@@ -126,13 +125,13 @@ class GraphPlan:
 
     def _place(self, node: Node, is_bf16: bool) -> tuple[DeviceBuffer, Owner]:
         root = node.root
-        return self._buffers[root.raw.buffer], Owner(root, self._ledger.is_tensix, is_bf16)
+        return self._buffers[root.raw.buffer], Owner(root, self._ledger.hosting.HAS_TILED_MEMORY, is_bf16)
 
     def _source(self, node: Node, consumer: Node) -> Callable[[], Array]:
         buffer, owner = self._place(node, self._host_is_bf16)
         view = node.view
         if owner.is_weight:
-            return self._weight(node, view, lambda values: values)
+            return self._weight(node, lambda forms, read: forms.values(view, read))
         shared = self._shared.setdefault(node.root.address, {})
         if owner.is_tiled and node.op in VIEWS and node.raw.view_src:
             if view in shared or consumer.op in COPIES or _keeps_tiles(view, owner.shape):
@@ -143,13 +142,13 @@ class GraphPlan:
         source.readers += 1
         return source
 
-    def _weight(self, node: Node, key: Hashable, convert: Callable[[Array], Any]) -> Callable[[], Any]:
+    def _weight(self, node: Node, form: Callable[[WeightForms, Callable[[], Array]], Any]) -> Callable[[], Any]:
         (buffer, owner), view = self._place(node, False), node.view
 
         def read() -> Any:
             store = buffer.store(owner)
             assert isinstance(store, Rows)
-            return store.converted(key, lambda: convert(store.read(view)))
+            return form(store.forms, lambda: store.read(view))
 
         return read
 
@@ -157,8 +156,9 @@ class GraphPlan:
         def transposed(values: Array) -> Array:
             return (values[0, 0] if math.prod(values.shape[:2]) == 1 else values).swapaxes(-1, -2)
 
-        if node.is_weight and unit.can_prepare:
-            return self._weight(node, (node.view, str(unit.device)), lambda values: unit.prepare(transposed(values)))
+        if node.is_weight:
+            view = node.view
+            return self._weight(node, lambda forms, read: forms.right_operand(unit, view, lambda: transposed(read())))
         source = self._source(node, consumer)
         return lambda: transposed(source())
 
@@ -189,12 +189,10 @@ class GraphPlan:
 
     def _get_rows(self, unit: Arithmetic, node: Node, table: Node, indices: Node) -> Callable[[], Array]:
         (buffer, owner), view = self._place(table, self._host_is_bf16), table.view
-        read_indices, device = self._source(indices, node), unit.device
-        converts = isinstance(device, TensixDevice) and table.type.block > 1 and not covers(device.exact, "input.b")
+        read_indices, is_quantised = self._source(indices, node), table.type.block > 1
 
         def compute() -> Array:
             rows = buffer.store(owner).read(view, _row_indices(read_indices(), node.shape, view.shape[2]))
-            # Exponents are shared within a row, so these are the rows of the converted table.
-            return from_host(rows, find_tile_format(split_pair(str(device.settings["dtype"]))[1])) if converts else rows
+            return unit.hosting.as_stored(unit.device, rows) if is_quantised else rows
 
         return compute

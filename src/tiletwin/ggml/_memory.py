@@ -1,19 +1,18 @@
 """The device's memory. Its addresses lead nowhere: each tensor that owns some has a store of its own."""
 
 import bisect
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import BF16, FP32
+from tiletwin._models.weights import WeightForms
 from tiletwin.ggml import _tiled
 from tiletwin.ggml._library import ElementType
 from tiletwin.ggml._tensors import FLOATS, INDICES, Node, View
 
-Converted = TypeVar("Converted")
 _WORDS: dict[int, np.dtype[Any]] = {2: np.dtype(np.uint16), 4: np.dtype(np.uint32)}
 
 
@@ -24,7 +23,7 @@ class Rows:
         self.type, self.shape = element, shape
         self._bytes = np.zeros(byte_count, np.uint8)
         self._dtype = FLOATS.get(element.name) or INDICES.get(element.name) or np.dtype(f"V{element.size}")
-        self._converted: dict[Hashable, Any] = {}
+        self.forms = WeightForms()
 
     def _strided(self, view: View) -> Array:
         size = self.type.size
@@ -43,7 +42,7 @@ class Rows:
         return values
 
     def write(self, view: View, values: Array, rows: tuple[Array, ...] = ()) -> None:
-        self._converted.clear()
+        self.forms.clear()
         with np.errstate(over="ignore"):
             self._strided(view)[rows] = values
 
@@ -51,14 +50,8 @@ class Rows:
         return self._bytes[start : start + size]
 
     def set(self, start: int, data: Array) -> None:
-        self._converted.clear()
+        self.forms.clear()
         self._bytes[start : start + len(data)] = data
-
-    def converted(self, key: Hashable, convert: Callable[[], Converted]) -> Converted:
-        """A weight in the form that an op needs. It is made once, and kept until the weight changes."""
-        if (found := self._converted.get(key)) is None:
-            found = self._converted[key] = convert()
-        return found
 
 
 class Tiles:
@@ -110,10 +103,10 @@ Store = Rows | Tiles
 class Owner:
     """What it takes to find or make the store of a tensor that owns its memory."""
 
-    def __init__(self, node: Node, is_tensix: bool, is_bf16: bool) -> None:
+    def __init__(self, node: Node, has_tiles: bool, is_bf16: bool) -> None:
         self.start, self.type, self.shape, self.byte_count = node.raw.data, node.type, node.shape, node.byte_count
         self.is_weight = node.is_weight
-        self.is_tiled = is_tensix and node.type.name in FLOATS and not self.is_weight
+        self.is_tiled = has_tiles and node.type.name in FLOATS and not self.is_weight
         self.is_bf16, self.layout = is_bf16, (self.shape, self.type, is_bf16)
 
     def new_store(self) -> Store:

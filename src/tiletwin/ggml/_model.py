@@ -20,6 +20,7 @@ from tiletwin._models.overrides import OverridesLike
 from tiletwin._models.report import RunReport
 from tiletwin._parallel import spans
 from tiletwin._records import Record
+from tiletwin._tables import Block
 from tiletwin.ggml._backend import Backend
 from tiletwin.ggml._convert import gguf_file
 from tiletwin.ggml._library import load_library
@@ -51,6 +52,9 @@ class Generation(Record):
     tokens: list[int]
     report: RunReport
 
+    def _tables(self) -> list[Block]:
+        return [self.text, *self.report._tables()]
+
 
 @dataclass(frozen=True)
 class Difference(Record):
@@ -59,6 +63,9 @@ class Difference(Record):
     index: int
     cpu: str
     device: str
+
+    def _tables(self) -> list[Block]:
+        return [f"token {self.index}: {self.device!r}, where the CPU has {self.cpu!r}"]
 
 
 class Model:

@@ -2,6 +2,7 @@
 
 import torch
 
+from tiletwin._formats.catalogue import find_format
 from tiletwin._models.arithmetic import Arithmetic
 from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, array, tensor
 
@@ -40,11 +41,12 @@ def scaled_mm(
             raise RejectedError("only float32 scales for each tensor or each row are modelled")
     if scale_result is not None and scale_result.item() != 1:
         raise RejectedError("scale_result is not modelled")
-    own = unit.arithmetic
-    if not own.ledger.is_tensix:
-        own = Arithmetic(own.ledger, own.site, own.device.replace(dtype=(a.dtype, b.dtype)))
-        if not use_fast_accum and "promote_every" not in own.device.settings:
-            own.mark_approximate()  # cuBLAS then promotes at an interval that it does not publish
+    site = unit.arithmetic
+    own = Arithmetic(
+        site.ledger, site.site, site.hosting.for_operands(site.device, *map(find_format, (a.dtype, b.dtype)))
+    )
+    if not use_fast_accum and "promote_every" not in own.device.settings:
+        own.mark_approximate()  # cuBLAS then promotes at an interval that it does not publish
     product = unit.scaled(tensor(own.matmul(array(a), array(b))), scale_a * scale_b)
     return product if bias is None else unit.add(product, bias)
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from tiletwin._models.functions import FUNCTIONS
 from tiletwin.torch import _attention, _convolution, _matmuls, _vectors
 
 Op = Callable[..., Any]
 """Called with the site's unit and ATen's arguments. Its results are then given ATen's dtypes and layouts."""
 
-_FUNCTIONS = "exp reciprocal rsqrt sigmoid silu hardsigmoid hardswish abs neg relu tanh expm1 sqrt log sin cos"
+# ATen's functions of these names take further arguments, or give whole numbers, so they are left to the CPU.
+_FUNCTIONS = sorted(set(FUNCTIONS) - {"elu", "softplus", "round", "floor", "ceil", "trunc", "sgn"})
 
 MATRIX_OPS: dict[str, Op] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmuls.mm),
@@ -21,12 +23,12 @@ MATRIX_OPS: dict[str, Op] = {
     "attention": _attention.forward,
     "attention_backward": _attention.backward,
 }
-TENSIX_OPS: dict[str, Op] = {
+EVERY_OP: dict[str, Op] = {
     **MATRIX_OPS,
     **{name: _vectors.sum_or_difference(name) for name in ("add", "sub", "rsub")},
     "mul": _vectors.mul,
     "div": _vectors.div,
-    **{name: _vectors.function(name) for name in _FUNCTIONS.split()},
+    **{name: _vectors.function(name) for name in _FUNCTIONS},
     "gelu": _vectors.gelu,
     "pow": _vectors.power,
     **{name: _vectors.pool(name) for name in ("sum", "mean", "amax")},

@@ -13,14 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError
-from tiletwin._models.arithmetic import Arithmetic
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike, Site
 from tiletwin._models.report import RunReport
-from tiletwin.torch._ops import MATRIX_OPS, OTHER_MATRIX_OPS, TENSIX_OPS, name_of
+from tiletwin.torch._ops import EVERY_OP, MATRIX_OPS, OTHER_MATRIX_OPS, name_of
 from tiletwin.torch._places import Places
 from tiletwin.torch._results import blank_results, filled
-from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, Weights
+from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, TorchArithmetic, Weights
 
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
@@ -96,7 +95,7 @@ class Run:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._places = ledger, Places()
-        self._ops = TENSIX_OPS if ledger.is_tensix else MATRIX_OPS
+        self._ops = EVERY_OP if ledger.hosting.takes_vector_ops(ledger.device) else MATRIX_OPS
         self._weights: Weights = WeakIdKeyDictionary()
         self._units: dict[Site, TensorSite | None] = {}
         self._exits: list[ExitStack] = []
@@ -115,7 +114,7 @@ class Run:
             stack.callback(self._weights.clear)  # a change to a parameter is seen only within the block
             stack.enter_context(_unfused())
             stack.enter_context(self._places.following())
-            if self._ledger.is_tensix:
+            if "rms_norm" in self._ops:
                 stack.enter_context(_WholeRmsNorm(self))
             stack.enter_context(_Dispatch(self))
             self._exits.append(stack.pop_all())
@@ -175,7 +174,9 @@ class Run:
         site = Site(op, *place)
         if site not in self._units:
             device = self._ledger.device_at(site)
-            self._units[site] = TensorSite(Arithmetic(self._ledger, site, device), self._weights) if device else None
+            self._units[site] = (
+                TensorSite(TorchArithmetic(self._ledger, site, device), self._weights) if device else None
+            )
         if (unit := self._units[site]) is None:
             raise RejectedError("an override leaves it to the CPU")
         return unit

@@ -1,6 +1,6 @@
 """One site's arithmetic on tensors."""
 
-from collections.abc import Hashable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ import torch
 from tiletwin._arrays import Array, as_array
 from tiletwin._formats.cast import widen
 from tiletwin._models.arithmetic import Arithmetic
-from tiletwin._ops.matmul.call import Prepared
+from tiletwin._models.weights import WeightForms
+from tiletwin._ops.matmul.prepared import Prepared
 
 Tensor = Any
-Weights = MutableMapping[Any, dict[Hashable, Prepared]]
-"""Parameters as the device reads them, by the storage that holds their originals."""
+Weights = MutableMapping[Any, WeightForms]
+"""By the storage that holds a parameter."""
 
 
 class RejectedError(Exception):
@@ -31,6 +32,12 @@ def tensor(x: Array) -> Tensor:
     return torch.from_numpy(widen(np.asarray(x)))
 
 
+class TorchArithmetic(Arithmetic):
+    def softmax(self, x: Array) -> Array:
+        """Where the device leaves softmax to PyTorch, it leaves attention's too."""
+        return super().softmax(x) if self.takes_vector_ops else array(tensor(x).softmax(-1))
+
+
 class TensorSite:
     def __init__(self, arithmetic: Arithmetic, weights: Weights) -> None:
         self.arithmetic, self._weights = arithmetic, weights
@@ -40,20 +47,18 @@ class TensorSite:
         return tensor(self.arithmetic.matmul(array(a), self._right_operand(b)))
 
     def _right_operand(self, b: Tensor) -> Array | Prepared:
-        owner = b if b._base is None else b._base
-        if not isinstance(owner, torch.nn.Parameter) or not self.arithmetic.can_prepare:
+        if not isinstance(b if b._base is None else b._base, torch.nn.Parameter):
             return array(b)
-        forms = self._weights.setdefault(b.untyped_storage(), {})
-        key = b.storage_offset(), b.shape, b.stride(), b.dtype, self.arithmetic.device
-        if key not in forms:
-            forms[key] = self.arithmetic.prepare(array(b))
-        return forms[key]
+        forms = self._weights.setdefault(b.untyped_storage(), WeightForms())
+        return forms.right_operand(
+            self.arithmetic, (b.storage_offset(), b.shape, b.stride(), b.dtype), lambda: array(b)
+        )
 
-    def add(self, a: Tensor, b: Tensor) -> Tensor:
-        """A step after a matmul. A GPU takes it in the precision of the product."""
-        return tensor(self.arithmetic.add(array(a), array(b))) if self.arithmetic.ledger.is_tensix else a + b
+    def add(self, product: Tensor, b: Tensor) -> Tensor:
+        return tensor(self.arithmetic.follow("add", array(product), array(b)))
 
-    def scaled(self, a: Tensor, factor: Tensor | float) -> Tensor:
-        if not isinstance(factor, torch.Tensor) and factor == 1:
-            return a
-        return tensor(self.arithmetic.mul(array(a), array(factor))) if self.arithmetic.ledger.is_tensix else a * factor
+    def scaled(self, product: Tensor, factor: Tensor | float) -> Tensor:
+        is_number = not isinstance(factor, torch.Tensor)
+        if is_number and factor == 1:
+            return product
+        return tensor(self.arithmetic.follow("mul", array(product), factor if is_number else array(factor)))

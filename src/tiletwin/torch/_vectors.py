@@ -1,4 +1,4 @@
-"""ATen's softmax, norms, sums and elementwise ops in terms of Tensix's."""
+"""ATen's softmax, norms, sums and elementwise ops in terms of tiletwin's."""
 
 import math
 from collections.abc import Callable, Sequence

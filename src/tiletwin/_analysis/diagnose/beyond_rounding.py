@@ -9,13 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
+from tiletwin._analysis.diagnose.dump_formats import formats_holding
 from tiletwin._analysis.diagnose.settings_search import Findings
-from tiletwin._analysis.problem import Problem
-from tiletwin._analysis.suspects import formats_holding
 from tiletwin._arrays import Array
-from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._formats.catalogue import BF16, FP16, FP32, FP64
 from tiletwin._formats.tile_formats import FACE, SharedExponent
+from tiletwin._ops.family import family_of
+from tiletwin._ops.op_call import OpCall
 from tiletwin._scoring.compare import differing, last_place
 from tiletwin._units.panels import SIDES, Side
 
@@ -35,21 +35,24 @@ def _normalised_squares(x: Array, side: Side) -> tuple[Array, Array]:
     return np.square(x / np.where(peaks > 0, peaks, 1).astype(x.dtype), dtype=np.float32), peaks
 
 
-def scales(problem: Problem, result: Array) -> Array:
+def scales(call: OpCall, result: Array) -> Array:
     """The size that a relative error of 1, in the inputs and in the result, would have in each output."""
-    given = problem.arguments
-    if problem.kind == "matmul":
-        squares, unit = zip(*(_normalised_squares(problem.operand(side), side) for side in SIDES), strict=True)
+    if call.geometry.factors:
+        squares, unit = zip(*(_normalised_squares(call.factor(side), side) for side in SIDES), strict=True)
         products = np.sqrt(squares[0] @ squares[1]) * (unit[0] * unit[1])
-        moved = np.hypot(products.reshape(problem.result_shape), given["c"]) if "c" in given else products
-        return np.asarray(np.sqrt(np.square(moved.reshape(problem.shape)) + np.square(result, dtype=np.float64)))
-    rng, moved, step = np.random.default_rng(0), np.zeros(problem.shape), 2.0**-20
+        moved = np.broadcast_to(products, (*call.geometry.batch, *call.shape[1:])).reshape(call.shape)
+        for addend in call.addends().values():
+            moved = np.hypot(moved, addend)
+        return np.asarray(np.sqrt(np.square(moved) + np.square(result, dtype=np.float64)))
+    given = {key: np.asarray(call.arguments[key]) for key in call.op.operands if key in call.arguments}
+    rng, moved, step = np.random.default_rng(0), np.zeros(call.shape), 2.0**-20
     for _ in range(4):
-        operands = (key for key in problem.op.operands if key in given)
         jiggled = {
-            key: given[key].astype(np.float64) * (1 + step * rng.uniform(-1, 1, given[key].shape)) for key in operands
+            key: x.astype(np.float64) * (1 + step * rng.uniform(-1, 1, x.shape))
+            for key, x in given.items()
+            if x.dtype != bool
         }
-        moved = np.maximum(moved, np.abs(problem.changed(**jiggled).reference - problem.reference))
+        moved = np.maximum(moved, np.abs(call.changed(**jiggled).reference - call.reference))
     return np.asarray(moved / step + np.abs(result))
 
 
@@ -65,13 +68,14 @@ def _median(x: Array) -> float:
     return float(np.median(_finite(x))) if np.isfinite(x).any() else 0.0
 
 
-class Judge:
-    def __init__(self, problem: Problem, observed: Array, findings: Findings) -> None:
-        self.problem, self.observed, self.findings = problem, observed, findings
+class RoundingLimits:
+    def __init__(self, call: OpCall, observed: Array, findings: Findings) -> None:
+        self.call, self.observed, self.findings = call, observed, findings
         self.device, self.sample = findings.closest, findings.sample
+        self.family = family_of(self.device).diagnosing
         self.differs = differing(observed, findings.prediction)
         self.format = [*formats_holding(self.sample.observed, self.device), FP64][0]
-        self.scale = scales(problem, findings.prediction)
+        self.scale = scales(call, findings.prediction)
         self.sample_scale = self.sample.window.of(self.scale)
 
     def last_place(self, values: Array) -> Array:
@@ -82,24 +86,21 @@ class Judge:
         steps = last_place(peaks, BF16) * 2 ** (BF16.fraction_bits + 1 - self.format.magnitude_bits)
         return np.repeat(steps, FACE, -1)[..., : values.shape[-1]]
 
-    def _reorderings(self, problem: Problem) -> list[Array]:
+    def _reorderings(self, call: OpCall) -> list[Array]:
         """The closest device's result before its last rounding, and then the same in other orders."""
         device = self.device.replace(exact="output")
-        return [problem.run(device), *(problem.reordered(device, seed) for seed in range(3))]
+        return [call.run(device), *(call.reordered(device, seed) for seed in range(3))]
 
     @cached_property
     def order_noise(self) -> float:
         """The largest scaled change that another order, or another fp32 kernel, makes."""
-        first, *others = self._reorderings(self.sample.problem)
+        first, *others = self._reorderings(self.sample.call)
         least = 2.0**-50 if self.format == FP64 else _FP32_NOISE
-        if self.problem.kind == "program" and isinstance(self.device, TensixDevice):
-            # A sum that rounds the other way moves its column by a last place, which a sample may not show.
-            wide = self.device.buffer_dtype == "fp32" and self.device.fp32_dest_acc_en and not self.device.column_dtype
-            least = 2.0 ** -(FP16 if wide else BF16).fraction_bits / BEYOND_SAMPLE
+        least = max(least, self.family.least_noise(self.call, self.device) / BEYOND_SAMPLE)
         return max(least, *(_largest(np.abs(other - first) / self.sample_scale) for other in others))
 
     def _errors_in_sample(self, result: Array) -> Array:
-        return np.asarray(np.abs(result - self.sample.problem.reference) / self.sample_scale)
+        return np.asarray(np.abs(result - self.sample.call.reference) / self.sample_scale)
 
     def wrong(self) -> Array:
         sample, prediction = self.sample, self.findings.prediction
@@ -109,7 +110,7 @@ class Judge:
 
         centre, from_prediction = prediction, np.abs(sample.observed - sample.result(self.device)) / self.sample_scale
         if _median(self._errors_in_sample(sample.observed)) < _median(from_prediction) / 2:
-            centre = self.problem.reference  # the dump is more accurate than any setting
+            centre = self.call.reference  # the dump is more accurate than any setting
         gaps = np.abs(self.observed - centre)
         last_place = self.last_place(np.fmax(np.abs(self.observed), np.abs(centre)))
         local = [sample.window.of(x) for x in (gaps, last_place)]
@@ -136,12 +137,12 @@ class Judge:
         odd = self.differs & ~(np.isfinite(self.observed) & np.isfinite(prediction))
         if not odd.any():
             return odd
-        narrow = FP16 if self.device.settings.get("accumulate") == "fp16" else self.format
+        narrow = FP16 if self.family.accumulator(self.device) == FP16 else self.format
         largest = (BF16 if isinstance(narrow, SharedExponent) else narrow).largest
-        overflowing = np.isfinite(self.problem.reference) & ~(self.scale < largest / 4)
-        if isinstance(self.device, TensixDevice):  # its infinities are ordinary numbers, so they say little
-            overflowing |= ~np.isfinite(self.problem.reference)
-        return np.asarray(odd & ~overflowing & differing(self.observed, self.problem.reference))
+        overflowing = np.isfinite(self.call.reference) & ~(self.scale < largest / 4)
+        if not self.family.HAS_INFINITIES:  # they are ordinary numbers to it, so they say little
+            overflowing |= ~np.isfinite(self.call.reference)
+        return np.asarray(odd & ~overflowing & differing(self.observed, self.call.reference))
 
     def _examine(self, mask: Array) -> list[tuple[tuple[int, ...], float, float]]:
         """For a few elements: the position, the result before its last rounding, and its spread over orders."""
@@ -149,9 +150,9 @@ class Judge:
         found = []
         for flat in np.unique(positions[np.linspace(0, len(positions) - 1, _EXAMINED).astype(int)]):
             position = tuple(map(int, np.unravel_index(flat, mask.shape)))
-            window = self.problem.window(*([index] for index in position))
+            window = self.call.window(*([index] for index in position))
             lane = window.columns.tolist().index(position[2])
-            first, *others = (x[0, 0, lane] for x in self._reorderings(self.problem.part(window)))
+            first, *others = (x[0, 0, lane] for x in self._reorderings(self.call.part(window)))
             found.append((position, float(first), float(np.max(np.abs(np.array(others) - first)))))
         return found
 
@@ -167,10 +168,10 @@ class Judge:
         if self.device.evidence.approximate:
             return False
         count = int(np.count_nonzero(self.differs))
-        if self.problem.kind in ("elementwise", "program"):
+        if self.call.geometry.whole or not self.call.reduces:
             # Another sum changes much of its row, unless it is a mean that is only subtracted.
-            return count <= 2 and self.differs.size >= 512 and "beta" not in self.problem.op.operands
-        result, part = self.sample.result(self.device), self.sample.problem
+            return count <= 2 and self.differs.size >= 512 and "centre" not in self.call.op.steps
+        result, part = self.sample.result(self.device), self.sample.call
         changed = min(float(differing(result, part.reordered(self.device, seed)).mean()) for seed in range(2))
         rows, columns = (int(np.count_nonzero(self.differs.any(axes))) for axes in ((0, 2), (0, 1)))
         # Libraries may give some tiles of the output another schedule.

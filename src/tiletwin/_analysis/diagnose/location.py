@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tiletwin._analysis.problem import Problem
 from tiletwin._arrays import Array
 from tiletwin._formats.tile_formats import FACE, TILE
+from tiletwin._ops.op_call import OpCall
 from tiletwin._records import Record
 
 
@@ -59,9 +59,9 @@ def _extent(wrong: Array, rows: Array, columns: Array) -> tuple[str, str]:
     )
 
 
-def locate(problem: Problem, wrong: Array, pattern: str | None, detail: str | None) -> Fault:
+def locate(call: OpCall, wrong: Array, pattern: str | None, detail: str | None) -> Fault:
     batches, rows, columns = (np.flatnonzero(wrong.any(axes)) for axes in ((1, 2), (0, 2), (0, 1)))
-    count, first = int(np.count_nonzero(wrong)), problem.index(np.unravel_index(wrong.argmax(), wrong.shape))  # type: ignore[arg-type]
+    count, first = int(np.count_nonzero(wrong)), call.index(np.unravel_index(wrong.argmax(), wrong.shape))  # type: ignore[arg-type]
     if count == 1:
         extent, where = "element", f"element {list(first)}"
     else:

@@ -7,11 +7,11 @@ import numpy as np
 
 from tiletwin import tiles
 from tiletwin._analysis.diagnose.settings_search import Sample
-from tiletwin._analysis.problem import Problem
 from tiletwin._arrays import Array, padded
 from tiletwin._devices.base import Device
 from tiletwin._errors import TiletwinError
 from tiletwin._formats.tile_formats import FACE, TILE
+from tiletwin._ops.op_call import OpCall
 from tiletwin._parallel import ceil_div
 from tiletwin._units.panels import SIDES
 
@@ -76,13 +76,16 @@ def layouts(observed: Array, prediction: Array, wrong: Array) -> Iterator[Match]
 
 def k_blocks(sample: Sample, device: Device, counted: Array) -> Iterator[Match]:
     """Finds the range of K whose products, taken away or added again, come nearest to the error."""
-    part, prediction = sample.problem, sample.result(device)
+    part, prediction = sample.call, sample.result(device)
     counted = counted & np.isfinite(sample.observed - prediction) & np.isfinite(part.reference)
     if counted.sum() < FACE:
         return
     step = 8 * ceil_div(part.depth, 8 * _MOST_BLOCKS)
-    a, b = (padded(part.operand(side).astype(np.float64), 2 - side, step) for side in SIDES)
-    pieces = [(a[:, :, k : k + step] @ b[:, k : k + step])[counted] for k in range(0, a.shape[2], step)]
+    a, b = (padded(part.factor(side).astype(np.float64), -1 - side, step) for side in SIDES)
+    pieces = [
+        (a[..., k : k + step] @ b[..., k : k + step, :]).reshape(counted.shape)[counted]
+        for k in range(0, a.shape[-1], step)
+    ]
     running = np.cumsum([np.zeros_like(pieces[0]), *pieces], 0)
     error = (sample.observed - prediction)[counted].astype(np.float64)
     # Biased rounding shrinks a sum of positive terms much as a lost block does, so that direction has no say.
@@ -100,33 +103,31 @@ def k_blocks(sample: Sample, device: Device, counted: Array) -> Iterator[Match]:
 
 def reductions(sample: Sample, devices: list[Device]) -> Iterator[Match]:
     """Runs the op as a kernel would that reduces over the padding too, or over too little."""
-    part, observed = sample.problem, sample.observed
-    prediction, depth = sample.result(devices[0]), part.depth
-    axis = -2 if part.kind == "column" else -1
-    weights: dict[str, Array] = {
-        key: part.arguments[key].reshape(-1) for key in ("gamma", "beta") if key in part.arguments
-    }
+    part, depth, along = sample.call, sample.call.depth, sample.call.geometry.along
 
-    def match(pattern: str, detail: str, changed: Problem, kept: slice) -> Iterator[Match]:
-        kept = kept if part.kind == "program" else slice(None)
+    def lines(output: Array) -> Array:
+        return output.swapaxes(1, 2) if along == "m" else output
+
+    observed, prediction = lines(sample.observed), lines(sample.result(devices[0]))
+
+    def match(pattern: str, detail: str, changed: OpCall, kept: slice) -> Iterator[Match]:
+        kept = kept if along else slice(None)
         for device in devices:
             try:
-                supposed = changed.run(device)[..., : observed[..., kept].shape[-1]]
+                supposed = lines(changed.run(device))[..., : observed[..., kept].shape[-1]]
             except TiletwinError:
                 continue
             yield Match(_explained(observed[..., kept], prediction[..., kept], supposed), pattern, detail)
 
     scalers: list[dict[str, float]] = [{}]
-    if part.op.name in ("rms_norm", "layer_norm"):
+    if "mean" in part.op.steps and "scaler" in part.op.options:
         scalers.append({"scaler": 1 / depth})
+    positions, last = np.arange(depth), (depth - 1) // TILE * TILE
     for scaler in scalers:
         if depth % TILE:
-            whole = {key: padded(x, -1, TILE) for key, x in weights.items()} | {
-                "x": padded(part.arguments["x"], axis, TILE)
-            }
+            whole = part.along_k(padded(positions, 0, TILE, -1)).changed(**scaler)
             detail = f"{-depth % TILE} zeros after the {depth} values"
-            yield from match("padding included in a reduction", detail, part.changed(**whole, **scaler), slice(depth))
-        last = (depth - 1) // TILE * TILE
+            yield from match("padding included in a reduction", detail, whole, slice(depth))
         for pattern, span in (
             ("reduction over one tile only", slice(0, TILE)),
             ("reduction over one tile only", slice(last, depth)),
@@ -134,7 +135,5 @@ def reductions(sample: Sample, devices: list[Device]) -> Iterator[Match]:
             ("reduction over part of the row", slice(0, last)),
         ):
             if depth > TILE:
-                some = {key: x[span] for key, x in weights.items()}
-                some["x"] = np.take(part.arguments["x"], np.arange(depth)[span], axis)
                 detail = f"only positions {span.start} to {span.stop - 1} were reduced"
-                yield from match(pattern, detail, part.changed(**some, **scaler), span)
+                yield from match(pattern, detail, part.along_k(positions[span]).changed(**scaler), span)

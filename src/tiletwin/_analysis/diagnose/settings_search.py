@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tiletwin._analysis.problem import Problem, Window
-from tiletwin._analysis.suspects import formats_holding, suspects
-from tiletwin._analysis.variants import Change, crossed, difference, each, variants
+from tiletwin._analysis.diagnose.dump_formats import formats_holding
+from tiletwin._analysis.variants import difference, variants
 from tiletwin._arrays import Array
 from tiletwin._cluster import Workers
 from tiletwin._devices.base import Device
+from tiletwin._devices.settings import Change, crossed, each
 from tiletwin._errors import TiletwinError
+from tiletwin._ops.family import family_of
+from tiletwin._ops.op_call import OpCall, Window
 from tiletwin._parallel import Progress, spans
 from tiletwin._scoring.compare import differing
 
@@ -27,28 +29,28 @@ class Fit(NamedTuple):
     distance: float
 
 
-def _results(problem: Problem, devices: list[Device]) -> list[Array]:
+def _results(call: OpCall, devices: list[Device]) -> list[Array]:
     results = []
     for device in devices:
         try:
-            results.append(problem.run(device))
+            results.append(call.run(device))
         except TiletwinError:  # such as NaN in a format that has none
-            results.append(np.full(problem.shape, np.nan))
+            results.append(np.full(call.shape, np.nan))
     return results
 
 
 class Sample:
-    """A window of the problem beside the dump's values there."""
+    """A window of the call beside the dump's values there."""
 
-    def __init__(self, problem: Problem, observed: Array, window: Window) -> None:
-        self.window, self.problem, self.observed = window, problem.part(window), window.of(observed)
+    def __init__(self, call: OpCall, observed: Array, window: Window) -> None:
+        self.window, self.call, self.observed = window, call.part(window), window.of(observed)
         self.results: dict[Device, Array] = {}
         self._fits: dict[bytes, Fit] = {}
-        self._workers = Workers(self.problem, problem.client)
+        self._workers = Workers(self.call, call.client)
 
     def result(self, device: Device) -> Array:
         if device not in self.results:
-            self.results[device] = _results(self.problem, [device])[0]
+            self.results[device] = _results(self.call, [device])[0]
         return self.results[device]
 
     def prefetch(self, devices: list[Device]) -> list[Device]:
@@ -85,23 +87,24 @@ class Findings:
     sample: Sample
 
 
-def _around(problem: Problem, wrong: Array) -> Window:
+def _around(call: OpCall, wrong: Array) -> Window:
     """A small window on some of the positions that are wrong."""
     positions = np.flatnonzero(wrong)
     chosen = positions[np.linspace(0, len(positions) - 1, 3).astype(int)]
-    return problem.window(*np.unravel_index(chosen, wrong.shape))
+    return call.window(*np.unravel_index(chosen, wrong.shape))
 
 
 class SettingsSearch:
-    def __init__(self, problem: Problem, observed: Array, believed: Device, progress: Progress | None) -> None:
-        self.problem, self.observed, self.believed, self.progress = problem, observed, believed, progress
-        self.wide = Sample(problem, observed, problem.sample(32, 128 if problem.depth <= 2**14 else 16))
+    def __init__(self, call: OpCall, observed: Array, believed: Device, progress: Progress | None) -> None:
+        self.call, self.observed, self.believed, self.progress = call, observed, believed, progress
+        self.family = family_of(believed).diagnosing
+        self.wide = Sample(call, observed, call.sample(32, 128 if call.depth <= 2**14 else 16))
         self.formats = formats_holding(self.wide.observed, believed)
         self._latest: tuple[Device, Array] | None = None
 
     def _predict(self, device: Device) -> Array:
         if self._latest is None or self._latest[0] != device:
-            self._latest = device, self.problem.run(device, self.progress)
+            self._latest = device, self.call.run(device, self.progress)
         return self._latest[1]
 
     def _changes(self, device: Device) -> int:
@@ -119,20 +122,20 @@ class SettingsSearch:
         believed, outputs = self.believed, self._output_changes()
 
         def tried(base: Device, *axes: list[Change]) -> list[Device]:
-            return small.prefetch(list(variants(small.problem, base, crossed(*axes, outputs))))
+            return small.prefetch(list(variants(small.call, base, crossed(*axes, outputs))))
 
         def every_schedule(base: Device) -> list[Device]:
-            return tried(base, *suspects(self.problem, base)[1:])
+            return tried(base, *self.family.suspects(self.call, base)[1:])
 
         found = [believed, *tried(believed), *every_schedule(believed)]
-        bases = tried(believed, suspects(self.problem, believed).inputs)
+        bases = tried(believed, self.family.suspects(self.call, believed).inputs)
         to_beat = 1.5 * min(small.fit(device).distance for device in found)
         found += bases
         if all(small.fit(device).mismatched for device in found):
             distances = {}
             for base in bases:
                 if not np.array_equal(small.result(base), small.result(believed)):
-                    unscheduled = [base, *tried(base, suspects(self.problem, base).units)]
+                    unscheduled = [base, *tried(base, self.family.suspects(self.call, base).units)]
                     found += unscheduled
                     distances[base] = min(small.fit(device).distance for device in unscheduled)
             for base in sorted(distances, key=lambda base: (distances[base], self._changes(base)))[:4]:
@@ -143,17 +146,17 @@ class SettingsSearch:
     def _equally_good(self, matches: list[Device]) -> list[Device]:
         """The first has been confirmed. The rest are too where that is quick, and otherwise on a sample."""
         first, *rest = (device for device in matches if self.wide.fit(device).mismatched == 0)
-        if len(rest) * self.observed.size * (self.problem.depth if self.problem.kind == "matmul" else 64) <= 2**32:
-            rest = [device for device in rest if not differing(self.observed, self.problem.run(device)).any()]
+        if len(rest) * self.observed.size * self.call.geometry.cost <= 2**32:
+            rest = [device for device in rest if not differing(self.observed, self.call.run(device)).any()]
         return [first, *rest]
 
     def run(self) -> Findings:
-        problem, believed, wide = self.problem, self.believed, self.wide
-        window = problem.sample(3, 32, seed=1)
+        call, believed, wide = self.call, self.believed, self.wide
+        window = call.sample(3, 32, seed=1)
         # Where the believed device is nearly right, only the outputs that it gets wrong tell settings apart.
         if wide.fit(believed).mismatched < 0.25 and (wrong := differing(self.observed, self._predict(believed))).any():
-            window = _around(problem, wrong)
-        small = Sample(problem, self.observed, window)
+            window = _around(call, wrong)
+        small = Sample(call, self.observed, window)
         candidates = self._candidates(small)
         matches = [device for device in candidates if small.fit(device).mismatched == 0]
         for _ in range(MOST_CONFIRMATIONS):
@@ -164,7 +167,7 @@ class SettingsSearch:
             wrong = differing(self.observed, self._predict(matches[0]))
             if not wrong.any():
                 return Findings(matches[0], self._predict(matches[0]), self._equally_good(matches), [], wide)
-            telling = Sample(problem, self.observed, _around(problem, wrong))
+            telling = Sample(call, self.observed, _around(call, wrong))
             matches = [device for device in matches if telling.fit(device).mismatched == 0]
 
         plausible = [device for device in candidates if self._is_plausible(device)]
@@ -174,9 +177,7 @@ class SettingsSearch:
     def _is_plausible(self, device: Device) -> bool:
         """A 16-bit accumulator cannot leave wider results, and a coarser input format is no mere setting."""
         settings = device.settings
-        is_narrow = settings.get("accumulate") == "fp16" or settings.get("fp32_dest_acc_en") is False
-        is_narrow = is_narrow and not (settings.get("split_k") or settings.get("promote_every"))
-        if is_narrow and all(fmt.name == "fp32" for fmt in self.formats):
+        if self.family.has_narrow_sums(device) and all(fmt.name == "fp32" for fmt in self.formats):
             return device == self.believed
         coarse_spill = (
             str(settings.get("partial_dtype")).startswith("bfp") and settings["partial_dtype"] != settings["out_dtype"]
@@ -196,6 +197,6 @@ class SettingsSearch:
     def _extremes(self, plausible: list[Device], small: Sample) -> list[Device]:
         def error(device: Device) -> float:
             with np.errstate(all="ignore"):
-                return float(np.nan_to_num(np.abs(small.result(device) - small.problem.reference)).mean())
+                return float(np.nan_to_num(np.abs(small.result(device) - small.call.reference)).mean())
 
         return [self.believed, *sorted(plausible, key=error)[-3:]]

@@ -6,21 +6,23 @@ from typing import Any, Literal
 import numpy as np
 
 from tiletwin._analysis.diagnose import patterns
-from tiletwin._analysis.diagnose.beyond_rounding import Judge
+from tiletwin._analysis.diagnose.beyond_rounding import RoundingLimits
 from tiletwin._analysis.diagnose.location import Fault, locate
 from tiletwin._analysis.diagnose.reproduce import reproduce
 from tiletwin._analysis.diagnose.settings_search import Findings, Sample, SettingsSearch
-from tiletwin._analysis.problem import Problem, read_problem
 from tiletwin._analysis.variants import difference, worded
 from tiletwin._arrays import Array, as_array
 from tiletwin._devices.base import Device
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError
 from tiletwin._formats.cast import widen
+from tiletwin._ops.op_call import OpCall, read_call
 from tiletwin._parallel import Progress
 from tiletwin._records import Record
 from tiletwin._scoring.compare import compare
 from tiletwin._scoring.score import Score
+from tiletwin._scoring.wording import score_rows
+from tiletwin._tables import Block, Table
 
 Verdict = Literal["exact", "other_settings", "rounding", "fault"]
 
@@ -31,6 +33,8 @@ PROVEN = 0.85
 
 @dataclass(frozen=True)
 class Diagnosis(Record):
+    """What `tiletwin.diagnose` finds. `verdict` is exact, other_settings, rounding or fault."""
+
     verdict: Verdict
     device: Device
     """The one that gives the same bits, or else the closest."""
@@ -42,44 +46,51 @@ class Diagnosis(Record):
     """The dump against the prediction of `device`."""
     _arrays: tuple[Array, Array] = field(repr=False, compare=False)
 
+    def _alike(self) -> list[tuple[str, str]]:
+        return [("" if i else "also with", worded(difference(self.device, x))) for i, x in enumerate(self.matches[1:])]
 
-def _sample_of_wrong(problem: Problem, observed: Array, wrong: Array) -> Sample:
+    def _tables(self) -> list[Block]:
+        scored = [("scored against", "this device's prediction"), *score_rows(self.score)] * (not self.matches)
+        return [Table(None, [("verdict", self.verdict), *self.device._rows(), *self._alike(), *scored]), self.summary]
+
+
+def _sample_of_wrong(call: OpCall, observed: Array, wrong: Array) -> Sample:
     batch = int(wrong.sum((1, 2)).argmax())
     rows, columns = (np.flatnonzero(wrong[batch].any(axis)) for axis in (1, 0))
-    return Sample(problem, observed, problem.window([batch], rows[:32], columns[:64]))
+    return Sample(call, observed, call.window([batch], rows[:32], columns[:64]))
 
 
-def _pattern(problem: Problem, observed: Array, findings: Findings, believed: Device, wrong: Array) -> patterns.Match:
+def _pattern(call: OpCall, observed: Array, findings: Findings, believed: Device, wrong: Array) -> patterns.Match:
     is_local = 0 < np.count_nonzero(wrong) < wrong.size / 3
-    sample = _sample_of_wrong(problem, observed, wrong) if is_local else findings.sample
+    sample = _sample_of_wrong(call, observed, wrong) if is_local else findings.sample
     devices = list(dict.fromkeys([findings.closest, believed]))
     found = [patterns.Match(0, "", "")]
     if wrong.any():
         found += patterns.layouts(observed, findings.prediction, wrong)
-    if problem.kind == "matmul":
+    if call.geometry.factors:
         counted = sample.window.of(wrong) | (not is_local)
         found += (match for device in devices for match in patterns.k_blocks(sample, device, counted))
-    elif problem.kind != "elementwise":
+    elif call.reduces:
         found += patterns.reductions(sample, devices)
     return max(found, key=lambda match: match.explained)
 
 
-def _fault(problem: Problem, observed: Array, findings: Findings, believed: Device) -> Fault | None:
-    judge = Judge(problem, observed, findings)
-    wrong = judge.wrong()
+def _fault(call: OpCall, observed: Array, findings: Findings, believed: Device) -> Fault | None:
+    limits = RoundingLimits(call, observed, findings)
+    wrong = limits.wrong()
     if wrong.any() and not np.isfinite(observed[wrong]).any():
-        fault = locate(problem, wrong, "non-finite values", None)
-        return locate(problem, wrong, "scattered non-finite values", None) if fault.extent == "scattered" else fault
+        fault = locate(call, wrong, "non-finite values", None)
+        return locate(call, wrong, "scattered non-finite values", None) if fault.extent == "scattered" else fault
     if wrong.any() and not observed[wrong].any():
-        return locate(problem, wrong, "zeros", None)
-    match = _pattern(problem, observed, findings, believed, wrong)
-    if problem.kind == "matmul" and match.explained < PROVEN:
-        match = reproduce(problem, observed, judge, believed) or match
+        return locate(call, wrong, "zeros", None)
+    match = _pattern(call, observed, findings, believed, wrong)
+    if call.geometry.factors and match.explained < PROVEN:
+        match = reproduce(call, observed, limits, believed) or match
     if not wrong.any():
-        return locate(problem, judge.differs, match.pattern, match.detail) if match.explained >= PROVEN else None
+        return locate(call, limits.differs, match.pattern, match.detail) if match.explained >= PROVEN else None
     if match.explained >= NAMED:
-        return locate(problem, wrong, match.pattern, match.detail)
-    return locate(problem, wrong, None, None)
+        return locate(call, wrong, match.pattern, match.detail)
+    return locate(call, wrong, None, None)
 
 
 def _summary(verdict: Verdict, believed: Device, findings: Findings, fault: Fault | None, score: Score) -> str:
@@ -113,21 +124,23 @@ def diagnose(
 ) -> Diagnosis:
     """Judge a card's output, `observed`, given the op's inputs and the device that is believed to have run it.
 
-    Other keywords are the op's own. With `client`, a Dask client, the search and a matmul's predictions run there.
+    `op` is a name such as "matmul". `operands` and `keywords` are as for its function: its options, `threads`,
+    and settings of `device`. With `client`, a Dask client, the search and a matmul's predictions run there. `progress`
+    is called with the fraction done.
     """
-    problem, asked = read_problem(op, operands, device, keywords)
-    believed, dump = problem.resolve(asked), as_array(observed, "observed")
-    if dump.squeeze().shape != tuple(length for length in problem.result_shape if length != 1):
-        raise InputError(f"observed has shape {dump.shape}, but the result has shape {problem.result_shape}.")
+    call, asked = read_call(op, operands, device, keywords)
+    believed, dump = call.resolve(asked), as_array(observed, "observed")
+    if dump.squeeze().shape != tuple(length for length in call.result_shape if length != 1):
+        raise InputError(f"observed has shape {dump.shape}, but the result has shape {call.result_shape}.")
     with np.errstate(all="ignore"):
-        values = widen(dump).reshape(problem.shape)
-        findings = SettingsSearch(problem, values, believed, progress).run()
-        fault = None if findings.matches else _fault(problem, values, findings, believed)
+        values = widen(dump).reshape(call.shape)
+        findings = SettingsSearch(call, values, believed, progress).run()
+        fault = None if findings.matches else _fault(call, values, findings, believed)
 
     verdict: Verdict = "fault" if fault else "rounding"
     if findings.matches:
         verdict = "exact" if findings.closest == believed else "other_settings"
-    score = compare(findings.prediction.reshape(problem.result_shape), values.reshape(problem.result_shape))
+    score = compare(findings.prediction.reshape(call.result_shape), values.reshape(call.result_shape))
     summary = _summary(verdict, believed, findings, fault, score)
     return Diagnosis(
         verdict, findings.closest, tuple(findings.matches), fault, summary, score, (findings.prediction, values)

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from tiletwin._analysis.explain.trace import TraceStep, stages_of, trace
-from tiletwin._analysis.problem import Problem, read_problem
-from tiletwin._analysis.remedies import finest, remedies, what_ifs
-from tiletwin._analysis.variants import Change, difference, variants, worded
+from tiletwin._analysis.variants import difference, variants, worded
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
-from tiletwin._devices.counterfactuals import STAGES, covers
+from tiletwin._devices.counterfactuals import covers, every_stage
 from tiletwin._devices.lookup import DeviceLike
+from tiletwin._devices.settings import Change
+from tiletwin._ops.family import family_of
+from tiletwin._ops.op_call import OpCall, read_call
 from tiletwin._parallel import Progress
 from tiletwin._records import Record
 from tiletwin._scoring.compare import compare, norm
 from tiletwin._scoring.score import Score
-
-MOST_OUTPUTS = 2**19
-MOST_PRODUCTS = 2**27
+from tiletwin._scoring.wording import BRIEF, brief, figure, score_rows
+from tiletwin._tables import Block, Table
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,15 @@ class WhatIf(Record):
     device: Device
     score: Score
 
+    @property
+    def _kind(self) -> str:
+        return "possible on the card" if self.on_card else "counterfactual"
+
 
 @dataclass(frozen=True)
 class Explanation(Record):
+    """What `tiletwin.explain` finds: each stage's part in the error, and the setting that shrinks the largest."""
+
     op: str
     device: Device
     score: Score
@@ -71,41 +78,57 @@ class Explanation(Record):
     trace: tuple[TraceStep, ...]
     _arrays: tuple[Array, Array] = field(repr=False, compare=False)
 
+    def _remarks(self) -> list[str]:
+        total = sum(stage.share for stage in self.stages)
+        interacting = f"The stages interact: they hide or reinforce one another, so their shares add up to {total:.0%}."
+        sampled = f"These figures are for a sample of {self.score.elements:,} outputs."
+        return [interacting] * self.interacting + [sampled] * self.sampled
 
-def affordable_part(problem: Problem) -> Problem:
-    """The whole problem, or a seeded sample of it if that is large."""
-    outputs = max(MOST_PRODUCTS // problem.depth if problem.kind == "matmul" else MOST_OUTPUTS, 16)
-    if problem.kind in ("row", "column"):
-        outputs = max(16 * MOST_OUTPUTS // problem.depth, 16)
-    outputs = min(outputs, MOST_OUTPUTS)
-    if math.prod(problem.shape) <= outputs:
-        return problem
-    wanted = max(math.isqrt(outputs), outputs // (problem.shape[0] * problem.shape[1]))
-    columns = problem.shape[2] if problem.kind == "program" else min(problem.shape[2], wanted)
-    return problem.part(problem.sample(max(outputs // columns, 1), columns + 15))
+    def _tables(self) -> list[Block]:
+        stages = [
+            (x.name, f"{x.alone:.2e}", f"{x.without:.2e}", f"{x.bias:+.1e}", f"{x.share:.0%}", x.meaning)
+            for x in self.stages
+        ]
+        blocks: list[Block] = [
+            Table(
+                None,
+                [*self.device._rows(), *takewhile(lambda row: not row[0].startswith("ULP"), score_rows(self.score))],
+            ),
+            "Relative L2 error with only each stage active (alone), and with only that one exact (without):",
+            Table(("stage", "alone", "without", "bias", "share", "meaning"), stages),
+        ]
+        if self.what_ifs:
+            rows = [(x.meaning, *brief(x.score), figure(x.score.worst_row_error), x._kind) for x in self.what_ifs]
+            blocks.append(Table(("what if", *BRIEF, "worst row", "kind"), rows))
+        if self.trace:
+            blocks.append(Table(None, [row for step in self.trace for row in step._rows()]))
+        return [*blocks, "\n".join([*self._remarks(), self.summary])]
 
 
 class _Meter:
-    def __init__(self, problem: Problem, device: Device) -> None:
-        self.problem = problem
-        self.stages = [stage for stage in stages_of(problem, device) if not covers(device.settings.get("exact"), stage)]
-        self.counted = np.isfinite(problem.reference)
+    def __init__(self, call: OpCall, device: Device) -> None:
+        self.call = call
+        self.stages = [stage for stage in stages_of(call, device) if not covers(device.settings.get("exact"), stage)]
+        self.counted = np.isfinite(call.reference)
+
+    def meaning(self, stage: str) -> str:
+        return self.call.op.stages.get(stage) or every_stage()[stage]
 
     def errors(self, device: Device) -> Array:
         with np.errstate(invalid="ignore"):
-            return np.asarray((self.problem.run(device) - self.problem.reference)[self.counted])
+            return np.asarray((self.call.run(device) - self.call.reference)[self.counted])
 
     def size(self, errors: Array) -> float:
         """A stage that turns a finite result into a non-finite one has made an infinite error."""
         if not np.isfinite(errors).all():
             return math.inf
-        return norm(errors) / (norm(self.problem.reference[self.counted]) or 1)
+        return norm(errors) / (norm(self.call.reference[self.counted]) or 1)
 
     def error(self, device: Device) -> float:
         return self.size(self.errors(device))
 
     def only(self, device: Device, stage: str) -> Device:
-        return device.replace(exact=[name for name in STAGES if name != stage])
+        return device.replace(exact=[name for name in every_stage() if name != stage])
 
     def stage(self, device: Device, name: str, whole: float) -> Stage:
         errors = self.errors(self.only(device, name))
@@ -116,20 +139,20 @@ class _Meter:
         with np.errstate(invalid="ignore"):
             bias = float(errors.mean()) if errors.size else 0.0
         share = 1.0 if alone == whole == math.inf else (alone / whole) ** 2 if whole else 0.0
-        return Stage(name, STAGES[name], alone, self.error(device.replace(exact=[*already, name])), bias, share)
+        return Stage(name, self.meaning(name), alone, self.error(device.replace(exact=[*already, name])), bias, share)
 
 
-def largest_cause(problem: Problem, device: Device) -> str:
-    meter = _Meter(problem, device)
+def largest_cause(call: OpCall, device: Device) -> str:
+    meter = _Meter(call, device)
     name = max(meter.stages, key=lambda stage: meter.error(meter.only(device, stage)), default="output")
-    return f"{STAGES[name]} ({name})"
+    return f"{meter.meaning(name)} ({name})"
 
 
 def _remedy(meter: _Meter, device: Device, stage: Stage) -> tuple[Device, float] | None:
     """The mildest change that does about as much for this stage as any does."""
     tried = [
         (variant, meter.error(meter.only(variant, stage.name)))
-        for variant in variants(meter.problem, device, remedies(device, stage.name))
+        for variant in variants(meter.call, device, family_of(device).explaining.remedies(device, stage.name))
     ]
     helpful = [(variant, error) for variant, error in tried if error < 0.7 * stage.alone]
     enough = max(1.5 * min((error for _, error in helpful), default=0), min(stage.alone, 1) / 30)
@@ -158,14 +181,16 @@ def explain(
 ) -> Explanation:
     """Measure each rounding stage of an op: alone, and with only itself made exact.
 
-    Operands and keywords are the op's own. `element` is the index of one output to trace step by step.
+    `op` is a name such as "matmul". `operands` and `keywords` are as for its function: its options, `threads`,
+    and settings of `device`. `element` is the index of one output to trace step by step, and `progress` is called with
+    the fraction done. A large op is measured on a seeded sample of its outputs.
     """
-    whole_problem, asked = read_problem(op, operands, device, keywords)
-    chosen = whole_problem.resolve(asked)
-    steps = () if element is None else trace(whole_problem, chosen, element)
-    problem = affordable_part(whole_problem)
-    meter = _Meter(problem, chosen)
-    prediction, whole = problem.run(chosen), meter.error(chosen)
+    whole_call, asked = read_call(op, operands, device, keywords)
+    chosen = whole_call.resolve(asked)
+    steps = () if element is None else trace(whole_call, chosen, element)
+    call = whole_call.affordable_part()
+    meter, advice = _Meter(call, chosen), family_of(chosen).explaining
+    prediction, whole = call.run(chosen), meter.error(chosen)
     stages = []
     for name in meter.stages:
         stages.append(meter.stage(chosen, name, whole))
@@ -174,25 +199,25 @@ def explain(
     stages.sort(key=lambda stage: -stage.alone)
 
     def scored(result: Array) -> Score:
-        shape = problem.result_shape if problem is whole_problem else problem.shape
-        return compare(problem.reference.reshape(shape), result.reshape(shape))
+        shape = call.result_shape if call is whole_call else call.shape
+        return compare(call.reference.reshape(shape), result.reshape(shape))
 
     trials = [
-        WhatIf(trial.name, trial.meaning, trial.on_card, variant, scored(problem.run(variant)))
-        for trial in what_ifs(chosen, meter.stages)
-        for variant in variants(problem, chosen, [trial.change])
+        WhatIf(trial.name, trial.meaning, trial.on_card, variant, scored(call.run(variant)))
+        for trial in advice.what_ifs(chosen, meter.stages)
+        for variant in variants(call, chosen, [trial.change])
         if variant != chosen
     ]
     cause = stages[0] if stages else None
     remedy, left = (cause and _remedy(meter, chosen, cause)) or (None, whole)
     after = meter.error(remedy) if remedy else whole
     others = (trial.device for trial in trials if trial.on_card)
-    floor = min(whole, after, *map(meter.error, (*variants(problem, chosen, finest(chosen)), *others)))
+    floor = min(whole, after, *map(meter.error, (*variants(call, chosen, advice.finest(chosen)), *others)))
     return Explanation(
-        op=problem.op.name,
+        op=call.op.name,
         device=chosen,
         score=scored(prediction),
-        sampled=problem is not whole_problem,
+        sampled=call is not whole_call,
         stages=tuple(stages),
         interacting=whole > 0 and not 0.75 <= sum(stage.share for stage in stages) <= 1.25,
         what_ifs=tuple(trials),
@@ -200,5 +225,5 @@ def explain(
         floor=floor,
         summary=_sentence(whole, cause, difference(chosen, remedy) if remedy else {}, left, after, floor),
         trace=steps,
-        _arrays=(problem.reference, prediction),
+        _arrays=(call.reference, prediction),
     )

@@ -8,20 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from tiletwin._analysis.explain.attribution import affordable_part, largest_cause
-from tiletwin._analysis.options import candidates, effort, price
-from tiletwin._analysis.problem import Problem, read_problem
-from tiletwin._analysis.snippets import code_for
+from tiletwin._analysis.explain.attribution import largest_cause
+from tiletwin._analysis.variants import variants
 from tiletwin._cluster import Workers
 from tiletwin._devices.base import Device
 from tiletwin._devices.lookup import DeviceLike
+from tiletwin._devices.settings import word
+from tiletwin._errors import NotModelledError
 from tiletwin._files.journal import resumable_map
+from tiletwin._ops.family import family_of
+from tiletwin._ops.op_call import OpCall, read_call
 from tiletwin._parallel import Progress
 from tiletwin._records import Record
 from tiletwin._scoring.compare import compare
 from tiletwin._scoring.gates import parse_gate
 from tiletwin._scoring.score import Score
-from tiletwin._scoring.wording import gate_outcome
+from tiletwin._scoring.wording import BRIEF, brief, gate_outcome
+from tiletwin._tables import Block, Table
+from tiletwin._timing.estimate import Estimate, estimate
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,15 @@ class Option(Record):
     outside: tuple[str, ...]
     """The ways in which that prediction goes beyond the measurements."""
 
+    @property
+    def _effort(self) -> float:
+        return family_of(self.device).tuning.effort(self.device)
+
 
 @dataclass(frozen=True)
 class Tuning(Record):
+    """What `tiletwin.tune` finds: every setting's accuracy and cost, and the cheapest that passes as code."""
+
     op: str
     gate: str
     best: Device | None
@@ -51,14 +61,62 @@ class Tuning(Record):
     """`closest` as ttnn or PyTorch code."""
     summary: str
 
+    def _frontier(self) -> list[Option]:
+        """The settings that are more accurate than every cheaper one, and the chosen one."""
+        kept, least = [], math.inf
+        for option in self.options:
+            error = math.inf if option.score.pcc is None else option.score.relative_l2 or 0
+            if error < least or option.device == self.closest:
+                kept.append(option)
+            least = min(least, error)
+        return kept
 
-def _score(problem: Problem, device: Device) -> Score:
-    return compare(problem.reference, problem.run(device))
+    def _tables(self, every: bool = False) -> list[Block]:
+        shown = self.options if every else self._frontier()
+        keys = dict.fromkeys(key for option in self.options for key in option.device.settings)
+        varied = [key for key in keys if len({option.device.settings.get(key) for option in self.options}) > 1]
+        rows = [
+            (
+                *(word(x) if isinstance(x := option.device.settings.get(key, "-"), bool) else x for key in varied),
+                "-" if option.seconds is None else f"{option.seconds * 1e6:,.1f}",
+                *brief(option.score),
+                "best" if option.device == self.best else "passes" if option.passes else "fails",
+            )
+            for option in shown
+        ]
+        remarks = []
+        if hidden := len(self.options) - len(shown):
+            remarks.append(f"{hidden} more are no more accurate than a cheaper one; --all lists them.")
+        if any(option.sampled for option in self.options):
+            remarks.append("The op is large, so scores are for a sample of its outputs. The best was checked on all.")
+        table = Table((*varied, "time, us", *BRIEF, "gate"), rows)
+        return [table, "\n".join(remarks), self.summary, Table(None, self.closest._rows()), self.code]
 
 
-def _digest(problem: Problem) -> str:
-    digest = hashlib.sha256(problem.op.name.encode())
-    for key, value in sorted(problem.arguments.items()):
+def _candidates(call: OpCall, device: Device) -> list[Device]:
+    """The settings that the user has made stay as they are."""
+    changes = family_of(device).tuning.choices(call, device)
+    return list(variants(call, device, (change | device.settings for change in changes))) or [call.resolve(device)]
+
+
+def _price(call: OpCall, device: Device) -> Estimate | None:
+    """A batch is priced as one product with all its rows."""
+    batches, rows, columns = call.shape
+    if not call.geometry.factors:
+        return None
+    try:
+        return estimate("matmul", m=batches * rows, k=call.depth, n=columns, device=device)
+    except NotModelledError:
+        return None
+
+
+def _score(call: OpCall, device: Device) -> Score:
+    return compare(call.reference, call.run(device))
+
+
+def _digest(call: OpCall) -> str:
+    digest = hashlib.sha256(call.op.name.encode())
+    for key, value in sorted(call.arguments.items()):
         is_array = isinstance(value, np.ndarray)
         digest.update(f"{key} {(value.dtype, value.shape) if is_array else value}".encode())
         digest.update(value.tobytes() if is_array else b"")
@@ -78,12 +136,12 @@ def _shortfall(score: Score, gate: str) -> float:
     return max(ratios)
 
 
-def _summary(problem: Problem, gate: str, chosen: Option, options: list[Option]) -> str:
+def _summary(call: OpCall, gate: str, chosen: Option, options: list[Option]) -> str:
     if not chosen.passes:
         outcome = gate_outcome(chosen.score, gate).removeprefix("FAILED: ")
         return (
             f"None of the {len(options)} settings passes. The closest misses {outcome}, "
-            f"and is limited by {largest_cause(problem, chosen.device)}."
+            f"and is limited by {largest_cause(call, chosen.device)}."
         )
     passing = sum(option.passes for option in options)
     if chosen.seconds is None:
@@ -106,22 +164,24 @@ def tune(
 ) -> Tuning:
     """Measure the accuracy of each of a device's formats, fidelities, accumulators and schedules, and price them.
 
-    Settings that `device` has already made stay fixed. `client` is a Dask client to run on, and `resume` a file in
-    which finished settings are kept, so that an interrupted run can go on.
+    `op` is a name such as "matmul". `operands` and `keywords` are as for its function: its options, `threads`,
+    and settings, which stay fixed like those that `device` has made. `gate` is such as "pcc>=0.999". `client`
+    is a Dask client to run on, and `resume` a file in which finished settings are kept, so that an interrupted run can
+    go on. `progress` is called with the fraction done.
     """
     parse_gate(gate)
-    whole, asked = read_problem(op, operands, device, keywords)
-    part = affordable_part(whole)
-    devices = candidates(whole, asked)
+    whole, asked = read_call(op, operands, device, keywords)
+    part = whole.affordable_part()
+    devices = _candidates(whole, asked)
     workers = Workers(replace(part, threads=1, client=None), whole.client, whole.threads)
     scores = resumable_map(workers, _score, devices, Score, resume, progress, lambda: _digest(part))
 
     options = []
     for candidate, score in zip(devices, scores, strict=True):
-        cost = price(whole, candidate)
+        cost = _price(whole, candidate)
         seconds, outside = (cost.seconds, cost.outside) if cost else (None, ())
         options.append(Option(candidate, score, score.passes(gate), part is not whole, seconds, outside))
-    options.sort(key=lambda x: (x.seconds or math.inf, effort(x.device), x.score.relative_l2 or 0))
+    options.sort(key=lambda x: (x.seconds or math.inf, x._effort, x.score.relative_l2 or 0))
     for index, option in enumerate(options):
         if option.passes and option.sampled:  # a sample can miss the largest error
             score = _score(whole, option.device)
@@ -132,4 +192,8 @@ def tune(
     chosen = min(options, key=lambda option: (not option.passes, _shortfall(option.score, gate)))
     best = chosen.device if chosen.passes else None
     summary = _summary(part, gate, chosen, options)
-    return Tuning(whole.op.name, gate, best, chosen.device, tuple(options), code_for(whole, chosen.device), summary)
+    snippets = family_of(asked).snippets
+    lines = snippets.code(whole, chosen.device)
+    if caveat := snippets.caveat(whole, chosen.device):
+        lines, summary = [f"# Approximate. {caveat}", *lines], f"{summary} The code is approximate. {caveat}"
+    return Tuning(whole.op.name, gate, best, chosen.device, tuple(options), "\n".join(lines), summary)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tiletwin._devices.base import Device, Evidence
+from tiletwin._devices.base import Device
+from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.settings import one_of, setting
 from tiletwin._formats.catalogue import find_format, is_format
 
@@ -17,5 +18,5 @@ class IpuDevice(Device):
     _family = "ipu"
     dtype: str | None = setting(_format, "The operands' format: fp16 (the default) or fp8.")
 
-    def _matmul_evidence(self) -> Evidence:
+    def _unit_evidence(self) -> Evidence:
         return Evidence("silicon", "kernel timings only")

@@ -1,4 +1,4 @@
-"""NVIDIA's and AMD's devices: their settings, and the mode that those select."""
+"""The settings of a chip with a list of instructions, and the mode that those select."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tiletwin._devices.base import Device, Evidence
+from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import read_stages
-from tiletwin._devices.settings import Setting, count, flag, join_pair, pair_of, setting, split_pair
+from tiletwin._devices.evidence import Evidence
+from tiletwin._devices.presets import preset_setting
+from tiletwin._devices.settings import Setting, count, flag, join_pair, pair_of, setting, split_pair, word
 from tiletwin._errors import DeviceError, NotModelledError, unknown
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._families.matrix.modes import MatrixChip, Mode, Pair
 from tiletwin._formats.blocks import BLOCK_FORMATS
 from tiletwin._formats.catalogue import (
-    BF16,
     ELEMENT_FORMATS,
-    FP32,
     FP64,
     SCALE_FORMATS,
     TF32,
@@ -29,6 +29,7 @@ from tiletwin._formats.catalogue import (
 )
 
 TF32X3 = "tf32x3"
+MOST_LANES = 4096
 
 
 def _operand_format(value: object) -> str:
@@ -47,6 +48,12 @@ def _format(value: object) -> str:
     return find_format(value).name
 
 
+def _lanes(value: object) -> int:
+    if (lanes := count(value)).bit_count() > 1 or lanes > MOST_LANES:
+        raise DeviceError(f"Expected a power of two up to {MOST_LANES}, not {lanes}.")
+    return lanes
+
+
 def element_format(operand_format: str) -> Format:
     """The format in which the unit receives an operand."""
     if operand_format in BLOCK_FORMATS:
@@ -58,6 +65,8 @@ def element_format(operand_format: str) -> Format:
 class MatrixDevice(Device):
     _family = "matrix"
     _chip: MatrixChip
+    preset: str | None = setting(*preset_setting(_family))
+    kernel: str | None = setting(word, "A library's own kernel for the op, in place of tiletwin's plain steps.")
     dtype: str | None = setting(pair_of(_operand_format), "The operands' format, or a pair such as e4m3/e5m2.")
     accumulate: str | None = setting(_format, "The accumulator's format.")
     instruction: str | None = setting(str, "A family such as wgmma, or a whole mnemonic.")
@@ -73,11 +82,24 @@ class MatrixDevice(Device):
     promote_every: int | None = setting(count, "Move the accumulator into an fp32 sum after this many products.")
     split_k: int | None = setting(count, "Cut K into this many slices, and add their results in order.")
     partial_dtype: str | None = setting(_format, "The format in which split_k's slices are stored.")
+    sum_lanes: int | None = setting(
+        _lanes, "A vector op's sum: this many lanes take items in turn, and are then halved."
+    )
     out_dtype: str | None = setting(_format, "The format that the result is rounded to.")
     exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
 
-    def _matmul_evidence(self) -> Evidence:
-        return mode_of(self).evidence
+    def _unit_evidence(self) -> Evidence:
+        mode = mode_of(self)
+        return mode.evidence_for(_inputs(self) or mode.pairs[0])
+
+    def _schedule_evidence(self) -> Evidence | None:
+        schedules = {
+            "split_k": self.split_k not in (None, 1),
+            "promote_every": self.promote_every,
+            TF32X3: self.dtype == TF32X3,
+        }
+        named = " and ".join(name for name, is_used in schedules.items() if is_used)
+        return Evidence("document", f"{named} as libraries describe it") if named else None
 
     def _check(self) -> None:
         if self.instruction is not None:
@@ -162,60 +184,3 @@ def mode_of(device: MatrixDevice) -> Mode:
         fitting_modes(device),
         key=lambda mode: (mode.scale is not None, (device.promote_every or 0) % mode.k != 0),
     )
-
-
-def nearest_inputs(modes: Iterable[Mode], own: Pair) -> Pair:
-    """The data's own formats if the chip has them, else the narrowest that hold the data, else the finest."""
-    pairs = [pair for mode in modes for pair in mode.pairs]
-    if own in pairs:
-        return own
-    holding = [pair for pair in pairs if all(map(Format.holds, pair, own)) and FP64 not in pair]
-    if holding:
-        return min(holding, key=lambda pair: (sum(fmt.storage.itemsize for fmt in pair), TF32 in pair))
-    if FP64 in own and (FP64, FP64) in pairs:
-        return FP64, FP64
-    same = [pair for pair in pairs if pair[0] == pair[1]]
-    return max(same, key=lambda pair: (pair[0] != FP64, pair[0].fraction_bits, pair[0].emax))
-
-
-@functools.lru_cache(maxsize=4096)
-def resolved(device: MatrixDevice, own: Pair = (BF16, BF16)) -> MatrixDevice:
-    """Fill in every default of a matmul whose operands arrive in the formats `own`."""
-    if device.dtype is None:
-        modes = fitting_modes(device)
-        unscaled = [mode for mode in modes if mode.scale is None]
-        device = device.replace(dtype=nearest_inputs(unscaled or modes, own))
-    mode = mode_of(device)
-    device = device.replace(
-        accumulate=mode.accumulate,
-        instruction=mode.instruction,
-        scale_dtype=mode.scale,
-        scale_block=mode.scale_block,
-    )
-    summed_in = FP32 if device.promote_every else mode.accumulate
-    return device.replace(
-        instruction=mode.instruction if mode_of(device) == mode else f"{mode.instruction}.k{mode.k}",
-        input_rounding=device.input_rounding or ("truncate" if device.dtype in ("tf32", TF32X3) else "nearest"),
-        partial_dtype=device.partial_dtype or (summed_in if device.split_k else None),
-        out_dtype=device.out_dtype or summed_in,
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def resolved_for_vectors(device: MatrixDevice, keeps_accumulator: bool, own: tuple[Format, ...]) -> MatrixDevice:
-    """The ops that the matrix unit has no part in. They use only the formats among the settings."""
-    offered = {fmt for mode in device._chip.modes for fmt in mode.inputs}
-    dtype = device.dtype or (own[0].name if len(set(own)) == 1 and own[0] in offered else "fp32")
-    if device.scale_dtype:
-        raise NotModelledError(f"Block scales exist only in matmul. Choose a plain format instead of {dtype}.")
-    dtype = "fp32" if "tf32" in dtype else dtype
-    arithmetic = "fp64" if dtype == "fp64" else "fp32"
-    out_dtype = device.out_dtype or ((device.accumulate or arithmetic) if keeps_accumulator else split_pair(dtype)[0])
-    plain = MatrixDevice(device.name, device._chip, _definition=device._definition).replace(
-        dtype=dtype,
-        input_rounding=device.input_rounding if dtype != "fp32" else None,
-        saturate=device.saturate,
-        out_dtype=out_dtype,
-        exact=device.exact,
-    )
-    return plain._resting_on(Evidence("document", f"IEEE {arithmetic}; vendors' kernels differ", approximate=True))

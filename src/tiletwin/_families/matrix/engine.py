@@ -45,7 +45,9 @@ class MatrixEngine(Engine):
         self.scale_block = self.unit.scale_block or 1
         self.result_type = (FP64 if covers(exact, "output") else self.output).carrier
         self.acc_type = (FP64 if self.unit.exact_round else self.unit.accumulate).carrier
-        self.sum_type = (FP64 if covers(exact, "spill.partial") else self.unit.accumulate).carrier
+        self.total_type = (FP64 if covers(exact, "spill.partial") else self.unit.accumulate).carrier
+        self.sum_type = np.result_type(self.acc_type, self.total_type)
+        self.layout = self.operand_formats, self.unit, self.rounding, device.saturate, exact
 
     def transposed(self) -> MatrixEngine:
         return MatrixEngine(self.device, swapped=not self.swapped)
@@ -115,19 +117,23 @@ class MatrixEngine(Engine):
                 if device.partial_dtype:
                     if not covers(self.exact, "spill.partial"):
                         part = cast(part, find_format(device.partial_dtype), saturate=saturate)
-                    part = part.astype(self.sum_type, copy=False)
+                    part = part.astype(self.total_type, copy=False)
                     part = note("spill.partial", part if total is None else total + part)
                 total = part
         assert total is not None
+        return total
+
+    def finish(self, sums: Array) -> Array:
+        saturate = bool(self.device.saturate)
         return self._with_chip_nan(
-            rounding(self.exact, "output", total, lambda x: cast(x, self.output, saturate=saturate))
+            rounding(self.exact, "output", sums, lambda x: cast(x, self.output, saturate=saturate))
         )
 
     def _run_slice(self, a: Packed, b: Packed, span: slice, c: Array | None) -> Array:
         every = self.device.promote_every
         shape = (*a.values.shape[:2], b.values.shape[1] * PANEL)
         c_format: Format = FP32 if every else self.first_unit.c_format
-        total = np.zeros(shape, self.sum_type if every else self.acc_type)
+        total = np.zeros(shape, self.total_type if every else self.acc_type)
         if c is not None:
             total[...] = rounding(self.exact, "input.c", c, lambda x: cast(x, c_format))
         if every:

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from tiletwin._devices.base import BASES, Chip, Evidence
+from tiletwin._devices.base import Chip
+from tiletwin._devices.evidence import BASES, Evidence
 from tiletwin._devices.settings import count, flag, integer, one_of, word
 from tiletwin._errors import DeviceError, unknown
 from tiletwin._families.matrix.mnemonics import parse_instruction

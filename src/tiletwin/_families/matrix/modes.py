@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import product
 
-from tiletwin._devices.base import Chip, Evidence
+from tiletwin._devices.base import Chip
+from tiletwin._devices.evidence import Evidence
 from tiletwin._families.matrix.products import ChipProduct
 from tiletwin._families.matrix.sheet import DataSheet
 from tiletwin._formats.catalogue import Format

@@ -2,7 +2,7 @@
 
 import tomli_w
 
-from tiletwin._devices.base import Evidence
+from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.settings import split_pair
 from tiletwin._families.matrix.device import MatrixDevice, element_format, mode_of
 from tiletwin._families.matrix.files import FORMAT_VERSION

@@ -1,11 +1,14 @@
 """Vector ops on Tensix, with a rounding at every buffer."""
 
+from typing import get_args
+
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.counterfactuals import covers
 from tiletwin._families.tensix.datapath import Tensix
 from tiletwin._families.tensix.device import TensixDevice
+from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import FP32, TF32
 from tiletwin._formats.tile_formats import FACE, TILE, SharedExponent, TileFormat, find_tile_format
 from tiletwin._ops.stages import note, rounding
@@ -15,6 +18,8 @@ from tiletwin._units.panels import PANEL, place
 from tiletwin._units.tensix import convert, sfpu
 from tiletwin._units.tensix.eltwise import eltwise, largest
 from tiletwin._units.tensix.mvmul import Schedule, multiply
+
+SFPU_FUNCTIONS = frozenset(get_args(sfpu.Function))
 
 
 class TensixCore(Core):
@@ -27,6 +32,8 @@ class TensixCore(Core):
             "first": first,
             "second": second,
             "weight": find_tile_format(device.weight_dtype or second),
+            "bias": find_tile_format(device.weight_dtype or ("bf16" if isinstance(first, SharedExponent) else first)),
+            "partial": find_tile_format(device.partial_dtype or tensix.dst),
             "constant": find_tile_format(device.constant_dtype or default),
             "map": find_tile_format(device.map_dtype or default),
             "column": find_tile_format(device.column_dtype or default),
@@ -62,9 +69,14 @@ class TensixCore(Core):
         note(multiplying or align, result)
         return note(round_, result)
 
-    def function(self, name: str, x: Array) -> Array:
+    def function(self, name: str, x: Array, **options: object) -> Array:
         stage = f"function.{name}"
-        result = true_function(name, x) if covers(self.exact, stage) else sfpu.apply(self.sfpu, name, x)  # type: ignore[arg-type]
+        if covers(self.exact, stage):
+            result = true_function(name, x, **options)
+        elif name in SFPU_FUNCTIONS:
+            result = sfpu.apply(self.sfpu, name, x)  # type: ignore[arg-type]
+        else:
+            result = cast(true_function(name, x, **options), self.tensix.dst)
         if name == "rsqrt" and "wrong_rsqrt" in self.what_ifs:
             result = result * result.dtype.type(1.001)
         return note(stage, result)

@@ -1,53 +1,44 @@
-"""Fills in the settings that a Tensix device leaves open, for one op."""
+"""Fills in the settings that a Tensix device leaves open, for one call, and says what the result rests on."""
 
-import functools
+from collections.abc import Mapping
 
-from tiletwin._devices.base import Evidence
-from tiletwin._devices.settings import Setting, join_pair, split_pair
+from tiletwin._devices.evidence import Evidence
+from tiletwin._devices.request import Request, only_accumulates
+from tiletwin._devices.settings import join_pair, split_pair
 from tiletwin._errors import NotModelledError
-from tiletwin._families.tensix.device import TTSIM, TensixDevice
-from tiletwin._families.tensix.presets import ttnn
-from tiletwin._formats.catalogue import BF16, FP16, Format
+from tiletwin._families.tensix.core import SFPU_FUNCTIONS
+from tiletwin._families.tensix.device import TensixDevice
+from tiletwin._formats.catalogue import BF16, FP16
+from tiletwin._ops.matmul.engine import Matrices
+from tiletwin._units.panels import Side
 
-ACCUMULATED = ("matmul", "add", "sub", "mul")
-"""The ops whose result is by default Dst itself."""
-POOLS = ("row_sum", "column_sum", "row_max", "column_max")
-FUNCTIONS = ("exp", "reciprocal", "rsqrt", "sigmoid", "silu")
-
-_SFPU = Evidence("document", f"the sequences of {ttnn.RELEASE}; SFPMAD matches ttsim 1.10.0")
-_CARD = Evidence("silicon", "seven scores that D. Herrera measured on a Blackhole; bits from ttsim 1.10.0")
+_SFPU = Evidence("document", "the SFPU sequences in tt-metal's kernels; SFPMAD matches ttsim 1.10.0")
+_COMPOSED = Evidence("document", "tiletwin's own sequence of instructions that match ttsim 1.10.0")
 
 
-def _own_dtype(op: str, own: tuple[Format, ...]) -> str:
-    if set(own) == {FP16} and op in (*ACCUMULATED, "row_sum", "column_sum"):
+def _takes_fp16(request: Request) -> bool:
+    return not request.steps & {"function", "max", "buffer"}
+
+
+def dtype_of(device: TensixDevice, request: Request) -> str:
+    if device.dtype:
+        return device.dtype
+    if set(request.own) == {FP16} and _takes_fp16(request):
         return "fp16"
-    names = ["bf16" if BF16.holds(fmt) else "fp32" for fmt in own]
+    names = ["bf16" if BF16.holds(fmt) else "fp32" for fmt in request.own]
     return join_pair(names[0], names[-1])
 
 
-def _evidence(op: str, device: TensixDevice) -> Evidence:
-    if device.preset == "ttnn":
-        if op in ("matmul", *FUNCTIONS):
-            return Evidence("document", f"the defaults of {ttnn.RELEASE}; arithmetic from ttsim 1.10.0")
-        return Evidence("document", f"the settings of {ttnn.RELEASE}, whose kernel's steps differ", approximate=True)
-    if op in (*ACCUMULATED, *POOLS):
-        return TTSIM
-    herrera = {"preset": "herrera", "dtype": "bf16", "math_fidelity": "HiFi4", "fp32_dest_acc_en": True}
-    herrera |= {"math_approx_mode": False, "buffer_dtype": "bf16", "reciprocal": "herrera", "out_dtype": "bf16"}
-    if (
-        device.architecture == "blackhole"
-        and op in ("softmax", "rms_norm", "layer_norm")
-        and device.settings == herrera
-    ):
-        return _CARD
-    return _SFPU
+def stored_as(dtype: str) -> str:
+    """The format in memory of the first operand, which a result has by default."""
+    return split_pair(dtype)[0].replace("tf32", "fp32")
 
 
-def _check_fp16(op: str, device: TensixDevice) -> None:
+def _check(device: TensixDevice, request: Request) -> None:
     fp16_dst = device.dtype == "fp16" and not device.fp32_dest_acc_en
-    if device.dtype == "fp16" and (op not in (*ACCUMULATED, "row_sum", "column_sum") or device.preset):
+    if device.dtype == "fp16" and (not _takes_fp16(request) or device.preset):
         raise NotModelledError(
-            f"fp16 is not modelled for {op} here. It is for matmul, add, sub, mul and sums, with no preset."
+            f"fp16 is not modelled for {request.op} here. It is for matmul, add, sub, mul and sums, with no preset."
         )
     if fp16_dst and device.packer_l1_acc and device.in0_block_w:
         raise NotModelledError("packer_l1_acc is not modelled for an fp16 Dst. Set fp32_dest_acc_en=true.")
@@ -55,49 +46,43 @@ def _check_fp16(op: str, device: TensixDevice) -> None:
         raise NotModelledError(
             "Packing to fp16 is modelled only from an fp16 Dst. Choices: bf16, fp32, bfp8_b, bfp4_b."
         )
+    if only_accumulates(request.steps) and "product" in request.steps:
+        device._require_blocks()
+        if device.swap_operands and "bfp" in f"{device.dtype} {device.out_dtype} {device.partial_dtype}":
+            raise NotModelledError(
+                "With bfp formats, swapping changes which values share an exponent. Transpose the operands."
+            )
 
 
-@functools.lru_cache(maxsize=4096)
-def resolved(
-    device: TensixDevice, op: str, own: tuple[Format, ...], shape: ttnn.MatmulShape | None = None
-) -> TensixDevice:
-    """`own` is the formats in which the operands arrive. A setting that the user made always stands."""
-    given = device.settings
-    dtype = device.dtype or _own_dtype(op, own)
-    inputs = split_pair(dtype)
-    stored = inputs[0].replace("tf32", "fp32")
-    uses_sfpu = op not in (*ACCUMULATED, *POOLS)
-    chosen: dict[str, Setting] = {"dtype": dtype, "math_fidelity": "HiFi4", "fp32_dest_acc_en": "32" in dtype}
-    if uses_sfpu:
+def complete(device: TensixDevice, request: Request, preferred: Mapping[str, object]) -> TensixDevice:
+    steps, dtype = request.steps, dtype_of(device, request)
+    chosen: dict[str, object] = {"dtype": dtype, "math_fidelity": "HiFi4", "fp32_dest_acc_en": "32" in dtype}
+    if "function" in steps:
         chosen["math_approx_mode"] = False
-    if device.preset == "herrera":
-        chosen["fp32_dest_acc_en"] = True
-        if uses_sfpu:
-            chosen["reciprocal"] = "herrera"
-    elif device.preset == "ttnn" and op != "matmul":
-        chosen |= ttnn.vector_defaults(op, stored == "fp32")
-    elif device.preset == "ttnn" and shape:
-        chosen |= ttnn.matmul_defaults(given, inputs, shape, device._cores, device.architecture == "wormhole")
-    chosen |= given
+    chosen |= {**preferred, **device.settings}
 
     dst = "fp32" if chosen["fp32_dest_acc_en"] else "fp16" if dtype == "fp16" else "bf16"
-    keeps_dst = (
-        dtype == "fp16" or (op in ACCUMULATED and device.preset is None) or (op, device.preset) == ("matmul", "herrera")
-    )
-    chosen.setdefault("out_dtype", dst if keeps_dst else stored)
-    if op == "matmul" and "in0_block_w" in chosen:
+    keeps_dst = dtype == "fp16" or (only_accumulates(steps) and device.preset is None)
+    chosen.setdefault("out_dtype", dst if keeps_dst else stored_as(dtype))
+    if "product" in steps and "in0_block_w" in chosen:
         chosen.setdefault("partial_dtype", dst if dst != "bf16" or chosen.get("packer_l1_acc") else chosen["out_dtype"])
         if dst == "fp32":
             chosen.setdefault("unpack_to_dest", True)
-    if device.preset == "ttnn" and op in FUNCTIONS and dst == "fp32":
-        chosen.setdefault("unpack_to_dest", True)
-    if uses_sfpu and op not in FUNCTIONS:
-        wide = dst == "fp32" if device.preset == "ttnn" else stored == "fp32"
-        chosen.setdefault("buffer_dtype", "fp32" if wide else "bf16")
+    if "buffer" in steps:
+        chosen.setdefault("buffer_dtype", "fp32" if stored_as(dtype) == "fp32" else "bf16")
     device = device.replace(**chosen)
-    _check_fp16(op, device)
-    if op == "matmul" and device.swap_operands and "bfp" in f"{dtype} {device.out_dtype} {device.partial_dtype}":
-        raise NotModelledError(
-            "With bfp formats, swapping changes which values share an exponent. Transpose the operands."
-        )
-    return device._resting_on(_evidence(op, device))
+    _check(device, request)
+    return device
+
+
+def with_scales(device: TensixDevice, operands: dict[Side, Matrices]) -> TensixDevice:
+    raise NotModelledError("Tensix takes no block scales. Its block formats are bfp8_b and bfp4_b.")
+
+
+def evidence(device: TensixDevice, request: Request) -> tuple[Evidence | None, Evidence | None]:
+    unit = device._unit_evidence()
+    if lacking := sorted(request.functions - SFPU_FUNCTIONS):
+        return unit, Evidence("document", f"the true {lacking[0]}, since the SFPU's is not modelled", approximate=True)
+    if "function" in request.steps:
+        return unit, _SFPU
+    return unit, _COMPOSED if "buffer" in request.steps or request.steps == {"product", "add"} else None

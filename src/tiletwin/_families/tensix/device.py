@@ -2,10 +2,14 @@
 
 import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tiletwin._devices.base import Chip, Device, Evidence
-from tiletwin._devices.counterfactuals import read_stages, read_what_ifs
-from tiletwin._devices.settings import count, flag, one_of, pair_of, setting, split_pair, word
+from tiletwin._devices.base import Chip, Device
+from tiletwin._devices.counterfactuals import read_stages
+from tiletwin._devices.evidence import Evidence
+from tiletwin._devices.presets import preset_setting
+from tiletwin._devices.request import Steps
+from tiletwin._devices.settings import count, flag, one_of, pair_of, setting, some_of, split_pair, word
 from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._formats.catalogue import BF16, FP16, FP32
 from tiletwin._formats.tile_formats import BFP4_B, BFP8_B, find_tile_format
@@ -29,6 +33,31 @@ def _grid(value: object) -> str:
     return "x".join(str(count(side)) for side in sides)
 
 
+class Counterfactual(NamedTuple):
+    meaning: str
+    on_card: bool
+
+
+WHAT_IFS = {
+    "round_before_pack": Counterfactual("Round Dst to nearest Tf32 before packing to a Float32 buffer", True),
+    "gamma_times_column": Counterfactual("Multiply gamma by the column first", True),
+    "fold_gamma": Counterfactual("Fold gamma away, into the next layer's weights", True),
+    "fp32_unpack": Counterfactual("An unpacker that keeps all of Float32", False),
+    "wrong_rsqrt": Counterfactual("An rsqrt that is wrong by 1e-3 on purpose", False),
+    "srca_10_bits": Counterfactual("A multiplier that sees ten fraction bits of SrcA instead of nine", False),
+    "srcb_9_bits": Counterfactual("A multiplier that sees nine fraction bits of SrcB instead of ten", False),
+}
+
+
+def multiplies(steps: Steps) -> bool:
+    """Whether an op uses the multiplier, so that fidelity matters."""
+    return bool(steps & {"product", "mul", "row_sum", "column_sum"})
+
+
+def _what_ifs(value: object) -> str:
+    return some_of(value, "change", list(WHAT_IFS))
+
+
 def _format(value: object) -> str:
     return find_tile_format(value).name
 
@@ -45,7 +74,8 @@ def _buffer_format(value: object) -> str:
 class TensixDevice(Device):
     _family = "tensix"
     _chip: TensixChip
-    preset: str | None = setting(one_of("ttnn", "herrera"), "Fill in a library's choices: ttnn or herrera.")
+    preset: str | None = setting(*preset_setting(_family))
+    kernel: str | None = setting(word, "A library's own kernel for the op, in place of tiletwin's plain steps.")
     grid: str | None = setting(_grid, "The cores that compute, as columns by rows, such as 8x9.")
     dtype: str | None = setting(pair_of(_format), "The operands' format, or a pair such as bf16/bfp8_b.")
     math_fidelity: str | None = setting(one_of(*FIDELITIES), "LoFi, HiFi2, HiFi3 or HiFi4 (the default).")
@@ -71,7 +101,7 @@ class TensixDevice(Device):
     )
     out_dtype: str | None = setting(_packed_format, "The format that the result is packed to.")
     exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
-    what_if: str | None = setting(read_what_ifs, "Changes to the kernel or the chip, joined by +.")
+    what_if: str | None = setting(_what_ifs, "Changes to the kernel or the chip, joined by +.")
 
     @property
     def _cores(self) -> tuple[int, int]:
@@ -81,8 +111,17 @@ class TensixDevice(Device):
         columns, rows = map(int, self.grid.split("x"))
         return columns, rows
 
-    def _matmul_evidence(self) -> Evidence:
+    def _is_counterfactual(self) -> bool:
+        has_other_erratum = self.renormalisation_fault not in (None, self.architecture == "wormhole")
+        changes = self.what_if.split("+") if self.what_if else ()
+        return bool(self.exact) or has_other_erratum or not all(WHAT_IFS[name].on_card for name in changes)
+
+    def _unit_evidence(self) -> Evidence:
         return TTSIM
+
+    def _require_blocks(self) -> None:
+        if self.partial_dtype and not self.in0_block_w:
+            raise DeviceError("partial_dtype is the format of spilled sums, so it needs in0_block_w.")
 
     def _check(self) -> None:
         if any(map(operator.gt, self._cores, self._chip.largest_grid)):
@@ -90,7 +129,7 @@ class TensixDevice(Device):
         operands = split_pair(self.dtype) if self.dtype else ()
         if "fp16" in operands and self.dtype != "fp16":
             raise NotModelledError("On Tensix, fp16 pairs only with fp16. The other formats mix freely.")
-        if self.partial_dtype and not self.in0_block_w and self.preset != "ttnn":
-            raise DeviceError("partial_dtype is the format of spilled sums, so it needs in0_block_w.")
+        if not self.preset:  # which may yet choose the blocks
+            self._require_blocks()
         if self.packer_l1_acc and self.partial_dtype in ("bfp8_b", "bfp4_b"):
             raise NotModelledError("The packer cannot add in a bfp format. Choices for partial_dtype: bf16, fp32.")

@@ -33,6 +33,10 @@ class TensixEngine(Engine):
         self.partial = find_tile_format(device.partial_dtype or tensix.dst)
         self.result_type = tensix.result_type
         self.dst_type = np.float64 if self.schedule.unit.exact_round else np.float32
+        is_wide = any(covers(device.exact, stage) for stage in ("accumulate.round", "spill.partial", "input.c"))
+        self.sum_type = np.dtype(np.float64 if is_wide else np.float32)
+        right = tensix.inputs[1]
+        self.layout = right, tensix.source_format(right), device.input_rounding, device.exact, tensix.what_ifs
 
     def transposed(self) -> TensixEngine | None:
         if any(isinstance(fmt, SharedExponent) for fmt in (*self.tensix.inputs, self.partial, self.tensix.out_format)):
@@ -65,7 +69,7 @@ class TensixEngine(Engine):
             dst = self._as_dst(rounding(tensix.exact, "input.c", c, lambda x: convert.from_host(x, tensix.dst)))
         if not self.device.in0_block_w and not is_observed():
             multiply(self.schedule, a.values, b.values, dst)
-            return tensix.output(dst)
+            return dst
         *early, last = spans(a.depth, (self.device.in0_block_w or a.depth or 1) * TILE) or [slice(0, 0)]
         held = None
         for block in early:
@@ -73,7 +77,10 @@ class TensixEngine(Engine):
             held = self._spill(held if self.device.packer_l1_acc else None, dst)
             dst = np.zeros_like(dst) if self.device.packer_l1_acc and block != early[-1] else self._reload(held)
         self._accumulate(a, b, last, dst)
-        return tensix.output(dst)
+        return dst
+
+    def finish(self, sums: Array) -> Array:
+        return self.tensix.output(sums)
 
     def _as_dst(self, x: Array) -> Array:
         """A copy that the kernel may change. It stays float64 after an exact stage."""

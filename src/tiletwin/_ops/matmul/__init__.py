@@ -1,1 +1,1 @@
-"""Matrix multiplication: shapes and threads for every device, and an engine for each family."""
+"""Matrix multiplication: shapes and threads for every device, around the engine that its family supplies."""

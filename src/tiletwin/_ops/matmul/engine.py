@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,9 @@ class Matrices(NamedTuple):
     def part(self, *index: slice) -> Matrices:
         return self.map(lambda x: x[index])
 
+    def with_one_batch_axis(self) -> Matrices:
+        return self.map(lambda x: x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]))
+
 
 class Engine(ABC):
     """The stages of a matmul on one resolved device. Every output depends on its own row and column alone."""
@@ -33,7 +37,11 @@ class Engine(ABC):
     expansion = 1
     """Packed values for each value along K."""
     scale_block = 1
+    sum_type: np.dtype[Any]
+    """Holds whatever `run` gives."""
     result_type: np.dtype[Any]
+    layout: Hashable
+    """Engines with equal layouts pack b alike."""
 
     def admit(self, side: Side, operand: Matrices) -> Matrices:
         """Check a whole operand, and do what cannot be done piece by piece."""
@@ -48,7 +56,11 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, a: Packed, b: Packed, c: Array | None) -> Array:
-        """The results for these rows and panels, through all of K. `c` is padded to whole panels."""
+        """The sums for these rows and panels, through all of K. `c` is padded to whole panels."""
+
+    @abstractmethod
+    def finish(self, sums: Array) -> Array:
+        """The last rounding."""
 
     @abstractmethod
     def transposed(self) -> Engine | None:

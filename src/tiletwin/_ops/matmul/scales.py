@@ -1,11 +1,9 @@
-"""Works out block scales' length and format from the arrays that hold them."""
+"""Operands with their block scales."""
 
 import numpy as np
 
 from tiletwin._arrays import Array, as_array
-from tiletwin._errors import InputError, NotModelledError
-from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
-from tiletwin._formats.blocks import holds_scales
+from tiletwin._errors import InputError
 from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._parallel import ceil_div
 from tiletwin._units.panels import Side
@@ -30,28 +28,6 @@ def as_operand(side: Side, values: Array, scales: object) -> Matrices:
         raise InputError(f"{name} has shape {given}, but {values.shape} needs {expected}.") from None
 
 
-def with_scale_settings(device: MatrixDevice, operands: dict[Side, Matrices]) -> MatrixDevice:
-    """The device with the `scale_block` and `scale_dtype` that these operands' scales have."""
-    scaled = {side: (x.values, x.scales) for side, x in operands.items() if x.scales is not None}
-    if not scaled:
-        return device
-    modes = [mode for mode in fitting_modes(device) if mode.scale]
-    if not modes:
-        raise NotModelledError(
-            f"{device} has no block-scaled instruction. Blackwell and RTX Blackwell have them, for "
-            "e4m3, e5m2, e3m2, e2m3 and e2m1."
-        )
-    for side, (values, scales) in scaled.items():
-        depth, count = values.shape[-1 - side], scales.shape[-1 - side]
-        needed = {mode.scale_block: ceil_div(depth, mode.scale_block or 1) for mode in modes}
-        modes = [mode for mode in modes if needed[mode.scale_block] == count]
-        if not modes:
-            choices = " or ".join(f"{number} (blocks of {block})" for block, number in needed.items())
-            raise InputError(f"scale_{'ab'[side]} has {count} scales along k = {depth}, but needs {choices}.")
-    arrays = [scales for _, scales in scaled.values()]
-    if len({mode.scale for mode in modes}) > 1:
-        # Powers of two may fit either format. The arrays' own type decides then, or else the chip's order.
-        own = [mode for mode in modes if mode.scale and all(x.dtype == mode.scale.storage for x in arrays)]
-        holding = [mode for mode in modes if mode.scale and all(holds_scales(mode.scale, x) for x in arrays)]
-        modes = own or holding or modes
-    return device.replace(scale_dtype=modes[0].scale, scale_block=modes[0].scale_block)
+def scale_block(depth: int, count: int) -> int:
+    """The length of `count` blocks along k. A ragged last block hides it, so the standard ones are tried first."""
+    return next((length for length in (32, 16) if ceil_div(depth, length) == count), ceil_div(depth, max(count, 1)))

@@ -40,12 +40,12 @@ class Shapes:
             x = np.broadcast_to(x, self.batch + x.shape[-2:]).transpose(*self.order, -2, -1)
         return x.reshape(self.batches, self.rows, x.shape[-1])
 
-    def fold_c(self, c: Array) -> Array:
+    def stretched(self, x: Array, name: str) -> Array:
+        """What broadcasts to the result, as (..., m, n)."""
         try:
-            whole = np.broadcast_to(c, self.result)
+            return np.broadcast_to(x, self.result).reshape(*self.batch, self.m, self.n)
         except ValueError:
-            raise InputError(f"c has shape {c.shape}, which does not fit the result's {self.result}.") from None
-        return self.fold_rows(whole.reshape(*self.batch, self.m, self.n))
+            raise InputError(f"{name} has shape {x.shape}, which does not fit the result's {self.result}.") from None
 
     def unfold(self, result: Array) -> Array:
         if self._is_reordered:

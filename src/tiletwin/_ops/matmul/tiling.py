@@ -1,5 +1,6 @@
 """Cuts packing and multiplying into tasks for threads. No result depends on where the cuts fall."""
 
+import functools
 from functools import partial
 from itertools import product
 
@@ -19,27 +20,31 @@ TILE_ROWS = 64
 LEAST_WORK = 2**21
 MOST_WORK = 2**26
 
+_Cuts = list[tuple[slice, slice, slice]]
+_remembered = functools.lru_cache(maxsize=256)
+"""A model that decodes makes hundreds of small products for each token, and planning them would cost the most."""
+
 
 def _rounded_up(length: int, step: int) -> int:
     return ceil_div(length, step) * step
 
 
-def _room(engine: Engine, side: Side, operand: Matrices) -> Packed:
-    shape = operand.values.shape
-    depth = _rounded_up(shape[2 - side], engine.depth_step) * engine.expansion
-    return allocate(side, shape[0], shape[1 + side], depth, engine.packed_type(side, operand))
-
-
-def _packed_at_once(engine: Engine, side: Side, operand: Matrices) -> Packed:
-    packed = _room(engine, side, operand)
-    engine.pack(side, operand, packed)
-    return packed
+@_remembered
+def _pieces(batches: int, width: int, depth: int, step: int) -> _Cuts:
+    piece_depth = _rounded_up(max(min(depth, max(256, PIECE // max(width, 1))), 1), step)
+    piece_width = _rounded_up(max(min(width, PIECE // piece_depth), 1), PANEL)
+    piece_batches = max(PIECE // (piece_depth * max(min(piece_width, width), 1)), 1)
+    return list(product(spans(batches, piece_batches), spans(width, piece_width), spans(depth, piece_depth)))
 
 
 def _packing(engine: Engine, side: Side, operand: Matrices) -> tuple[Packed, list[Task]]:
     values, scales = operand
-    batches, width, depth = values.swapaxes(1, 1 + side).shape
-    step, expansion, packed = engine.depth_step, engine.expansion, _room(engine, side, operand)
+    batches, width, depth = values.shape[0], values.shape[1 + side], values.shape[2 - side]
+    step, expansion = engine.depth_step, engine.expansion
+    packed = allocate(side, batches, width, _rounded_up(depth, step) * expansion, engine.packed_type(side, operand))
+    pieces = _pieces(batches, width, depth, step)
+    if len(pieces) == 1:
+        return packed, [partial(engine.pack, side, operand, packed)]
 
     def pack(batch: slice, across: slice, along: slice) -> None:
         def cut(x: Array, block: int) -> Array:
@@ -51,10 +56,6 @@ def _packing(engine: Engine, side: Side, operand: Matrices) -> tuple[Packed, lis
         k = slice(along.start * expansion, _rounded_up(along.stop, step) * expansion)
         engine.pack(side, piece, packed.part(batch, lines, k))
 
-    piece_depth = _rounded_up(max(min(depth, max(256, PIECE // max(width, 1))), 1), step)
-    piece_width = _rounded_up(max(min(width, PIECE // piece_depth), 1), PANEL)
-    piece_batches = max(PIECE // (piece_depth * max(min(piece_width, width), 1)), 1)
-    pieces = product(spans(batches, piece_batches), spans(width, piece_width), spans(depth, piece_depth))
     return packed, [partial(pack, *piece) for piece in pieces]
 
 
@@ -64,35 +65,48 @@ def pack_b(engine: Engine, b: Matrices, threads: int) -> Packed:
     return packed
 
 
-def _multiplying(engine: Engine, a: Packed, b: Packed, c: Array | None, result: Array, threads: int) -> list[Task]:
-    def run(batch: slice, rows: slice, panels: slice) -> None:
-        tile = batch, rows, slice(panels.start * PANEL, panels.stop * PANEL)
-        start = None if c is None else padded(c[tile], 2, PANEL)
-        target = result[tile]
-        target[...] = engine.run(a.part(batch, rows), b.part(batch, panels), start)[..., : target.shape[2]]
-
-    batches, rows, panels = result.shape[0], result.shape[1], b.values.shape[1]
-    line_work = max(a.depth, 64) * PANEL  # one row against one panel
+@_remembered
+def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int) -> _Cuts:
+    line_work = max(depth, 64) * PANEL  # one row against one panel
     share = batches * rows * panels * line_work // (1 if threads == 1 else 4 * threads)
     lines = max(min(max(share, LEAST_WORK), MOST_WORK) // line_work, 1)
     tile_rows = min(rows, TILE_ROWS, max(lines, 8))
     tile_panels = min(panels, max(lines // tile_rows, 1))
     if tile_panels == panels:
-        tile_rows = min(rows, max(tile_rows, min(lines // panels, PIECE // max(a.depth, 1))))
+        tile_rows = min(rows, max(tile_rows, min(lines // panels, PIECE // max(depth, 1))))
     tile_batches = max(lines // (tile_rows * tile_panels), 1)
-    tiles = product(spans(batches, tile_batches), spans(rows, tile_rows), spans(panels, tile_panels))
-    return [partial(run, *tile) for tile in tiles]
+    return list(product(spans(batches, tile_batches), spans(rows, tile_rows), spans(panels, tile_panels)))
 
 
-def is_small(a: Array, columns: int) -> bool:
-    """Whether a product is one task. Waking another thread would take as long as its share of the work."""
-    return 0 < a.size <= PIECE and 0 < a.size * columns <= LEAST_WORK
+@_remembered
+def _bands(batches: int, rows: int, depth: int, columns: int, step: int) -> list[tuple[slice, slice]]:
+    line = _rounded_up(max(depth, 1), step)
+    band_rows = _rounded_up(max(BAND // line, 1), TILE_ROWS)
+    band_batches = max(BAND // (line * (rows + _rounded_up(columns, PANEL))), 1)
+    return list(product(spans(batches, band_batches), spans(rows, band_rows)))
 
 
-def multiply_small(engine: Engine, a: Matrices, b: Matrices | Packed, columns: int) -> Array:
-    """A model that decodes makes hundreds of these for each token, and planning their tasks would cost the most."""
-    right = b if isinstance(b, Packed) else _packed_at_once(engine, 1, b)
-    return engine.run(_packed_at_once(engine, 0, a), right, None)[..., :columns]
+def _multiply_tiles(
+    engine: Engine,
+    a: Packed,
+    b: Packed,
+    c: Array | None,
+    result: Array,
+    finished: bool,
+    threads: int,
+    progress: Progress | None,
+) -> None:
+    def run(a: Packed, b: Packed, c: Array | None, target: Array) -> None:
+        sums = engine.run(a, b, None if c is None else padded(c, 2, PANEL))
+        target[...] = (engine.finish(sums) if finished else sums)[..., : target.shape[2]]
+
+    def run_tile(batch: slice, rows: slice, panels: slice) -> None:
+        tile = batch, rows, slice(panels.start * PANEL, panels.stop * PANEL)
+        run(a.part(batch, rows), b.part(batch, panels), None if c is None else c[tile], result[tile])
+
+    tiles = _tiles(*a.values.shape, b.values.shape[1], threads)
+    whole = len(tiles) == 1
+    run_all([partial(run, a, b, c, result)] if whole else [partial(run_tile, *x) for x in tiles], threads, progress)
 
 
 def multiply_all(
@@ -101,40 +115,36 @@ def multiply_all(
     b: Matrices | Packed,
     c: Array | None,
     columns: int,
+    finished: bool,
     threads: int,
     progress: Progress | None = None,
 ) -> Array:
-    """`a @ b + c` for operands with one batch axis."""
+    """`a @ b + c` for operands with one batch axis. Unless `finished`, the sums still await `Engine.finish`."""
     batches, rows, depth = a.values.shape
     is_narrow = 2 * _rounded_up(rows, PANEL) * columns < _rounded_up(columns, PANEL) * rows
     if is_narrow and isinstance(b, Matrices) and (transposed := engine.transposed()):
         # A panel's lanes would mostly hold padding, so let the rows fill them instead.
         b, a = (operand.map(lambda x: x.swapaxes(1, 2)) for operand in (a, b))
         c = None if c is None else c.swapaxes(1, 2)
-        return multiply_all(transposed, a, b, c, rows, threads, progress).swapaxes(1, 2)
+        return multiply_all(transposed, a, b, c, rows, finished, threads, progress).swapaxes(1, 2)
 
-    if c is None and not progress and is_small(a.values, columns) and (isinstance(b, Packed) or b.values.size <= PIECE):
-        return multiply_small(engine, a, b, columns)
-
-    result = np.empty((batches, rows, columns), engine.result_type)
+    result = np.empty((batches, rows, columns), engine.result_type if finished else engine.sum_type)
     if not result.size:
         return result
-    line = _rounded_up(max(depth, 1), engine.depth_step)
-    band_rows = _rounded_up(max(BAND // line, 1), TILE_ROWS)
-    band_batches = max(BAND // (line * (rows + _rounded_up(columns, PANEL))), 1)
 
     def report(batch: slice, band: slice, fraction: float) -> None:
         assert progress
         rows_done = band.start + fraction * (band.stop - band.start)
         progress((batch.start + (batch.stop - batch.start) * rows_done / rows) / batches)
 
-    for batch in spans(batches, band_batches):
-        packed_b, b_tasks = (b.part(batch), []) if isinstance(b, Packed) else _packing(engine, 1, b.part(batch))
-        for band in spans(rows, band_rows):
-            packed_a, a_tasks = _packing(engine, 0, a.part(batch, band))
-            packing = a_tasks + (b_tasks if band.start == 0 else [])
-            run_all(packing, threads if len(packing) > 2 else 1)
-            start = None if c is None else c[batch, band]
-            tasks = _multiplying(engine, packed_a, packed_b, start, result[batch, band], threads)
-            run_all(tasks, threads, partial(report, batch, band) if progress else None)
+    bands = _bands(batches, rows, depth, columns, engine.depth_step)
+    for batch, band in bands:
+        packed_a, packing = _packing(engine, 0, a if len(bands) == 1 else a.part(batch, band))
+        if band.start == 0:
+            right = b if len(bands) == 1 else b.part(batch)
+            packed_b, b_tasks = (right, []) if isinstance(right, Packed) else _packing(engine, 1, right)
+            packing += b_tasks
+        run_all(packing, threads if len(packing) > 2 else 1)
+        start, reporting = None if c is None else c[batch, band], progress and partial(report, batch, band)
+        _multiply_tiles(engine, packed_a, packed_b, start, result[batch, band], finished, threads, reporting)
     return result

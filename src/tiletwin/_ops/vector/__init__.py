@@ -1,1 +1,1 @@
-"""Elementwise ops, sums and maxima, and the row-wise reduce programs."""
+"""What vector ops are built from: a device's core, the drivers around it, and the reduce programs' interpreter."""

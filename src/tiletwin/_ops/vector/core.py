@@ -1,30 +1,24 @@
 """The steps from which every vector op is built. Each family of devices supplies them."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from tiletwin._arrays import Array
+from tiletwin._ops.catalogue import find_op
+from tiletwin._ops.stages import is_observed
 
-Role = Literal["first", "second", "weight", "constant", "map", "column", "chain"]
+Role = Literal["first", "second", "weight", "bias", "constant", "partial", "map", "column", "chain"]
 """What a buffer holds, which decides its format."""
 Operation = Literal["add", "sub", "mul"]
 
-_TRUE_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
-    "exp": np.exp,
-    "reciprocal": np.reciprocal,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "square": np.square,
-}
 
-
-def true_function(name: str, x: Array) -> Array:
+def true_function(name: str, x: Array, **options: object) -> Array:
+    """The definition of the op of that name, in float64."""
     with np.errstate(all="ignore"):
-        return _TRUE_FUNCTIONS[name](x.astype(np.float64))
+        return np.asarray(find_op(name).formula(x.astype(np.float64), **options))
 
 
 class Core(ABC):
@@ -45,6 +39,10 @@ class Core(ABC):
         """Store and read as one stage."""
         return self.store(x, role, stage)
 
+    def constant(self, value: float) -> Array:
+        """As the arithmetic reads it."""
+        return (_constant.__wrapped__ if is_observed() else _constant)(self, value.hex())
+
     def spill(self, x: Array, role: Role, stage: str) -> Array:
         """An intermediate result, through its buffer and back."""
         return x
@@ -53,8 +51,16 @@ class Core(ABC):
     def binary(self, operation: Operation, a: Array, b: Array, step: str | None = None) -> Array:
         """`step` names the stages within a program."""
 
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        """`a * b + c`, which rounds once where the device can."""
+        return self.binary("add", self.spill(self.binary("mul", a, b), "chain", "spill.product"), c)
+
+    def divide(self, a: Array, b: Array) -> Array:
+        return self.binary("mul", a, self.spill(self.function("reciprocal", b), "chain", "spill.reciprocal"))
+
     @abstractmethod
-    def function(self, name: str, x: Array) -> Array: ...
+    def function(self, name: str, x: Array, **options: object) -> Array:
+        """The op of that name, such as exp2."""
 
     @abstractmethod
     def sum(self, x: Array, axis: int, scaler: Array, extra: Array | None = None) -> Array:
@@ -65,3 +71,9 @@ class Core(ABC):
 
     @abstractmethod
     def output(self, x: Array) -> Array: ...
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(core: Core, value: str) -> Array:
+    """The value is in hex, which tells the zeros apart."""
+    return core.load(np.array([float.fromhex(value)]), "constant", "input.constants")

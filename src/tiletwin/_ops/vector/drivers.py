@@ -1,100 +1,62 @@
-"""Checks a vector op's operands, resolves its device, and spreads it over threads in cache-sized pieces."""
+"""The three shapes of vector op: each one's geometry, and how it is spread over threads in cache-sized pieces."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from tiletwin._arrays import Array, as_array, like_inputs, require_size
-from tiletwin._devices import lookup
-from tiletwin._devices.base import Device
-from tiletwin._devices.lookup import DeviceLike
-from tiletwin._errors import InputError, NotModelledError
-from tiletwin._families.matrix.core import IeeeCore
-from tiletwin._families.matrix.device import MatrixDevice, resolved_for_vectors
-from tiletwin._families.tensix import defaults as tensix_defaults
-from tiletwin._families.tensix.core import TensixCore
-from tiletwin._families.tensix.device import TensixDevice
-from tiletwin._formats.catalogue import format_of
+from tiletwin._arrays import Array, require_size
+from tiletwin._errors import InputError
 from tiletwin._formats.tile_formats import TILE
-from tiletwin._ops.vector.core import Core
-from tiletwin._ops.vector.interpreter import Constants, run_rows
-from tiletwin._parallel import Task, ceil_div, run_all, spans, thread_count
-from tiletwin.programs import Program
+from tiletwin._ops.execution import Execution
+from tiletwin._ops.geometry import Arguments, Dependence, Geometry, Shape
+from tiletwin._parallel import ceil_div, spans
 
 PIECE = 2**16
 
 
-def resolve_vector(op: str, operands: Iterable[Array], device: Device) -> Device:
-    own = tuple(format_of(x.dtype) for x in operands)
-    if isinstance(device, TensixDevice):
-        return tensix_defaults.resolved(device, op, own)
-    if isinstance(device, MatrixDevice):
-        return resolved_for_vectors(device, op in tensix_defaults.ACCUMULATED, own)
-    raise NotModelledError(f"Only the timing of {device.name} is modelled, not its arithmetic.")
+def _arrays(arguments: Arguments) -> dict[str, Array]:
+    return {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
 
 
-@functools.lru_cache(maxsize=1024)
-def core_of(device: Device) -> Core:
-    assert isinstance(device, TensixDevice | MatrixDevice)
-    return TensixCore(device) if isinstance(device, TensixDevice) else IeeeCore(device)
+class Elementwise(Geometry):
+    """Each output depends on the same element of every array."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        super().__init__(arguments)
+        shapes = [x.shape for x in _arrays(arguments).values()]
+        try:
+            self.result_shape = np.broadcast_shapes(*shapes) if len(set(shapes)) > 1 else shapes[0]
+        except ValueError:
+            raise InputError(f"Shapes {' and '.join(map(str, shapes))} cannot be broadcast.") from None
+        require_size(self.result_shape, "The result")
+        self.batch, (self.rows, self.columns) = self.result_shape[:-2], (1, 1, *self.result_shape)[-2:]
+
+    def inputs(self) -> dict[str, Dependence]:
+        shape = (*self.batch, self.rows, self.columns)
+        return {name: Dependence(np.broadcast_to(x, shape), "mn") for name, x in _arrays(self.arguments).items()}
 
 
-def _start(
-    op: str, operands: Iterable[Array], device: DeviceLike, settings: dict[str, Any]
-) -> tuple[Core, Callable[[list[Task]], None]]:
-    threads, progress = thread_count(settings.pop("threads", None)), settings.pop("progress", None)
-    core = core_of(resolve_vector(op, operands, lookup.device(device, **settings)))
-    return core, lambda tasks: run_all(tasks, threads, progress)
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, float) and math.isfinite(value):
-        return value
-    array = as_array(value, name)
-    if array.size != 1 or not np.isfinite(array.astype(np.float64)).all():
-        raise InputError(f"{name} must be one finite number, not {value!r}.")
-    return float(array.item())
-
-
-def elementwise_piece(core: Core, op: str, *operands: Array) -> Array:
-    if len(operands) == 1:
-        return core.output(core.function(op, core.load(operands[0], "first", "input.x", for_function=True)))
-    a = core.load(operands[0], "first", "input.a", for_function=op == "silu_mul")
-    b = core.load(operands[1], "second", "input.b")
-    if op == "silu_mul":
-        return core.output(core.binary("mul", core.spill(core.function("silu", a), "chain", "spill.silu"), b))
-    return core.output(core.binary(op, a, b))  # type: ignore[arg-type]
-
-
-def typed_operands(given: dict[str, object]) -> list[Array]:
-    """The operands that decide a default dtype. As in NumPy, a Python number has no say."""
-    arrays = {name: as_array(value, name) for name, value in given.items()}
-    return [x for name, x in arrays.items() if not isinstance(given[name], int | float)] or list(arrays.values())
-
-
-def elementwise(op: str, given: dict[str, object], device: DeviceLike, settings: dict[str, Any]) -> Any:
-    operands = [as_array(value, name) for name, value in given.items()]
-    shape = operands[0].shape
-    try:
-        shape = shape if operands[-1].shape == shape else np.broadcast_shapes(shape, operands[-1].shape)
-    except ValueError:
-        raise InputError(f"Shapes {' and '.join(str(x.shape) for x in operands)} cannot be broadcast.") from None
-    require_size(shape, "The result")
-    core, run = _start(op, typed_operands(given), device, settings)
+def elementwise(execution: Execution, compute: Callable[..., Array], *given: Array | float) -> Array:
+    """`compute` is given the core, and the same piece of each operand."""
+    core, operands = execution.core, [np.asarray(x) for x in given]
+    whole = np.broadcast(*operands)
+    if 0 < whole.size <= PIECE and not execution.progress and all(x.ndim for x in operands):
+        return compute(core, *operands)
+    shape = whole.shape
     result = np.empty((math.prod(shape[:-1]), shape[-1] if shape else 1), core.result_type)
     matrices = [(x if x.shape == shape else np.broadcast_to(x, shape)).reshape(result.shape) for x in operands]
 
     def piece(*index: slice) -> None:
-        result[index] = elementwise_piece(core, op, *(x[index] for x in matrices))
+        result[index] = compute(core, *(x[index] for x in matrices))
 
     rows, width = result.shape
-    run([partial(piece, *index) for index in product(spans(rows, ceil_div(PIECE, width or 1)), spans(width, PIECE))])
-    return like_inputs(result.reshape(shape), *given.values())
+    pieces = product(spans(rows, ceil_div(PIECE, width or 1)), spans(width, PIECE))
+    execution.run([partial(piece, *index) for index in pieces])
+    return result.reshape(shape)
 
 
 def _band(length: int) -> int:
@@ -102,94 +64,117 @@ def _band(length: int) -> int:
     return ceil_div(PIECE, length * TILE) * TILE
 
 
-def pool(op: str, given: object, scaler: object, device: DeviceLike, settings: dict[str, Any]) -> Any:
-    x, across_rows = as_array(given, "x"), op.startswith("row")
-    if x.ndim < (1 if across_rows else 2) or not x.shape[-1 if across_rows else -2]:
-        raise InputError(f"x has shape {x.shape}, so there is nothing for {op} to pool.")
-    core, run = _start(op, [x], device, settings)
-    shape = x.shape[:-1] if across_rows else (*x.shape[:-2], x.shape[-1])
-    matrices = x.reshape((1, -1, x.shape[-1]) if across_rows else (math.prod(x.shape[:-2]), *x.shape[-2:]))
+def axes_of(shape: Shape, axis: int | Sequence[int]) -> list[int]:
+    """Counted from 0, in order. Each must have something to reduce."""
+    given = [axis] if isinstance(axis, int) else list(axis)
+    axes = sorted({number % len(shape) for number in given if -len(shape) <= number < len(shape)})
+    if not given or len(axes) < len(given):
+        raise InputError(f"x has shape {shape}, so it cannot be reduced along axis {axis}.")
+    if not all(shape[number] for number in axes):
+        raise InputError(f"x has shape {shape}, so there is nothing to reduce along axis {axis}.")
+    return axes
+
+
+class Pooled(Geometry):
+    """Each output depends on one line of x. `across_rows` lays the lines along the tiles' rows, or down their columns.
+
+    By default the last axis lies along rows, and any other down columns.
+    """
+
+    def __init__(self, arguments: Arguments, across_rows: bool | None = None) -> None:
+        super().__init__(arguments)
+        shape = arguments["x"].shape
+        self.axes = axes_of(shape, arguments["axis"])
+        self.across_rows = self.axes[-1] == len(shape) - 1 if across_rows is None else across_rows
+        self.result_shape = tuple(length for axis, length in enumerate(shape) if axis not in self.axes)
+        self.batch, lines = self.result_shape[:-1], (1, *self.result_shape)[-1]
+        self.rows, self.columns = (lines, 1) if self.across_rows else (1, lines)
+        self.depth = math.prod(shape[axis] for axis in self.axes)
+        self.cost = 16 * self.depth
+
+    def matrices(self) -> Array:
+        last = np.moveaxis(self.arguments["x"], self.axes, range(-len(self.axes), 0))
+        lines: Array = last.reshape(*self.batch, self.rows * self.columns, self.depth)
+        return lines if self.across_rows else lines.swapaxes(-1, -2)
+
+    def inputs(self) -> dict[str, Dependence]:
+        return {"x": Dependence(self.matrices(), "mk" if self.across_rows else "kn")}
+
+    def options(self) -> dict[str, Any]:
+        return {"axis": -1 if self.across_rows else -2}
+
+
+def pool(execution: Execution, geometry: Pooled, compute: Callable[[Array, int], Array]) -> Array:
+    """`compute` is given a matrix as the arithmetic reads it, and the axis to pool."""
+    core, across_rows, x = execution.core, geometry.across_rows, geometry.matrices()
+    matrices = x.reshape((1, -1, geometry.depth) if across_rows else (math.prod(geometry.batch), *x.shape[-2:]))
     result = np.empty((len(matrices), matrices.shape[1 if across_rows else 2]), core.result_type)
-    factor = None if op.endswith("max") else _constant(core, _number("scaler", scaler))
 
     def piece(batch: int, lines: slice) -> None:
         data = core.load(matrices[batch, lines] if across_rows else matrices[batch, :, lines], "first", "input.x")
-        pooled = core.max(data, int(across_rows)) if factor is None else core.sum(data, int(across_rows), factor)
-        result[batch, lines] = core.output(pooled).reshape(-1)
+        result[batch, lines] = core.output(compute(data, int(across_rows))).reshape(-1)
 
-    bands = spans(result.shape[1], _band(matrices.shape[2 if across_rows else 1]))
-    run([partial(piece, *index) for index in product(range(len(matrices)), bands)])
-    return like_inputs(result.reshape(shape), given)
-
-
-def _constant(core: Core, value: float) -> Array:
-    return core.load(np.array([value]), "constant", "input.constants")
+    bands = spans(result.shape[1], _band(geometry.depth))
+    execution.run([partial(piece, *index) for index in product(range(len(matrices)), bands)])
+    return result.reshape(geometry.result_shape)
 
 
-def _weights(name: str, given: object, program: Program, width: int) -> Array | None:
-    if given is None:
-        return None
-    if name not in program.chain:
-        raise InputError(f"{name} was given, but the program's chain has no such step.")
-    weights = as_array(given, name)
-    if weights.size != width or max(weights.shape, default=1) != width:
-        raise InputError(f"{name} has shape {weights.shape}, but needs one value for each of x's {width} columns.")
-    return weights.reshape(1, width)
+class Normalised(Geometry):
+    """Each output depends on its whole line of x. `weights` have one value for each place along the line.
 
+    Any other array broadcasts to x.
+    """
 
-def _constants(core: Core, program: Program, width: int, given: dict[str, object]) -> Constants:
-    constant = partial(_constant, core)
-    scaler = 1 / width if program.mean else 1.0
-    if given.get("scaler") is not None:
-        scaler = _number("scaler", given["scaler"])
-    eps_tile = None
-    if any(step.eps for step in program.passes):
-        if given.get("eps_tile") is not None:
-            eps_tile = constant(_number("eps_tile", given["eps_tile"]))
+    def __init__(self, arguments: Arguments, weights: Sequence[str] = ("gamma", "beta")) -> None:
+        super().__init__(arguments)
+        self.weights = [name for name in weights if name in arguments]
+        self.result_shape = shape = arguments["x"].shape
+        (axis,) = axes_of(shape, arguments["axis"])
+        self.depth = shape[axis]
+        if axis == len(shape) - 1:
+            self.batch, self.rows, self.columns, self.along = shape[:-2], (1, *shape)[-2], self.depth, "n"
         else:
-            eps = _number("eps", given.get("eps"))
-            if eps < 0 or scaler == 0:
-                raise InputError(f"eps must not be negative, nor the scaler 0, but they are {eps} and {scaler}.")
-            eps_tile = constant(eps / scaler / TILE)
-    gamma, beta = (_weights(name, given.get(name), program, width) for name in ("gamma", "beta"))
-    folded = gamma if "fold_gamma" in core.what_ifs and beta is None else None
-    return Constants(
-        None if gamma is None or folded is not None else core.load(gamma, "weight", "input.gamma"),
-        None if beta is None else core.load(beta, "weight", "input.beta"),
-        constant(scaler),
-        eps_tile,
-        None if folded is None else folded.astype(np.float64),
-    )
+            self.batch, self.rows, self.columns, self.along = (
+                shape[:axis],
+                self.depth,
+                math.prod(shape[axis + 1 :]),
+                "m",
+            )
+        self.whole = self.along
+        for name, x in _arrays(arguments).items():
+            if name in self.weights and (x.size != self.depth or max(x.shape, default=1) != self.depth):
+                raise InputError(
+                    f"{name} has shape {x.shape}, but needs one value for each of x's {self.depth} columns."
+                )
+            fits = x.ndim <= len(shape) and all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False))
+            if name not in self.weights and not fits:
+                raise InputError(f"{name} has shape {x.shape}, which does not fit x's {shape}.")
+
+    def inputs(self) -> dict[str, Dependence]:
+        def laid_out(name: str, x: Array) -> Dependence:
+            if name in self.weights:
+                return Dependence(x.reshape(-1), "k")
+            matrices = np.broadcast_to(x, self.result_shape).reshape(*self.batch, self.rows, self.columns)
+            return Dependence(matrices, "mk" if self.along == "n" else "kn")
+
+        return {name: laid_out(name, x) for name, x in _arrays(self.arguments).items()}
+
+    def options(self) -> dict[str, Any]:
+        return {"axis": -1 if self.along == "n" else -2}
 
 
-def row_function(
-    op: str, program: Program, core: Core, width: int, given: dict[str, object]
-) -> Callable[[Array], Array]:
-    """The program with its constants, for any rows of this width."""
-    if width % TILE and program.pad is None and isinstance(core, TensixCore) and core.tensix.device.preset == "herrera":
-        raise NotModelledError(
-            f"Herrera's kernel refuses {op} on rows of {width}, since no pad value suits both passes. "
-            "Use a multiple of 32, or leave the preset out to mask the tail."
-        )
-    return partial(run_rows, core, program, constants=_constants(core, program, width, given))
+def by_rows(execution: Execution, x: Array, axis: int, compute: Callable[[Array], Array]) -> Array:
+    """`compute` is given a band of lines along `axis`, as rows."""
+    lines, result_type = x.swapaxes(axis, -1), execution.core.result_type
+    rows = lines.reshape(-1, lines.shape[-1])
+    bands = spans(len(rows), _band(rows.shape[1]))
+    if len(bands) == 1 and not execution.progress:
+        result = compute(rows)
+    else:
+        result = np.empty(rows.shape, result_type)
 
+        def piece(band: slice) -> None:
+            result[band] = compute(rows[band])
 
-def reduce_rows(
-    op: str, program: Program, given: dict[str, object], device: DeviceLike, settings: dict[str, Any]
-) -> Any:
-    x = as_array(given["x"], "x")
-    if not isinstance(program, Program):
-        raise InputError(f"Expected a tiletwin.programs.Program, not {program!r}.")
-    if not x.ndim or not x.shape[-1]:
-        raise InputError(f"x has shape {x.shape}, so it has no rows to reduce.")
-    width = x.shape[-1]
-    core, run = _start(op, [x], device, settings)
-    function = row_function(op, program, core, width, given)
-    rows = x.reshape(-1, width)
-    result = np.empty(rows.shape, core.result_type)
-
-    def piece(band: slice) -> None:
-        result[band] = function(rows[band])
-
-    run([partial(piece, band) for band in spans(len(rows), _band(width))])
-    return like_inputs(result.reshape(x.shape), *given.values())
+        execution.run([partial(piece, band) for band in bands])
+    return np.ascontiguousarray(result.reshape(lines.shape).swapaxes(axis, -1), result_type)

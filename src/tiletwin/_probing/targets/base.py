@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tiletwin._arrays import Array
-from tiletwin._devices.base import Basis, Device
+from tiletwin._devices.base import Device
+from tiletwin._devices.evidence import Basis
 from tiletwin._errors import InputError
-from tiletwin._ops.matmul.call import matmul
+from tiletwin._ops.definitions.matmul import matmul
 from tiletwin._probing.dots import Formats, Multiply
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._devices.base import BASES
+from tiletwin._devices.evidence import BASES
 from tiletwin._errors import InputError, TiletwinError
 from tiletwin._files.atomic import replacing
 from tiletwin._probing.dots import Formats

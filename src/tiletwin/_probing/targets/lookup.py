@@ -7,7 +7,8 @@ from pathlib import Path
 from tiletwin._devices import lookup
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import DeviceError, InputError, NotModelledError
-from tiletwin._families.matrix.device import MatrixDevice, resolved
+from tiletwin._families.matrix.defaults import resolved
+from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._formats.catalogue import FP16, FP32
 from tiletwin._probing.dots import Formats, Multiply
 from tiletwin._probing.targets.base import Target, emulation, guarded

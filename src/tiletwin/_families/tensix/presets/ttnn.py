@@ -4,12 +4,21 @@ They were read in tt-metal's source: the kernels of release 0.81.1, and the host
 and 001a9c0 (softmax).
 """
 
+import math
 from typing import NamedTuple
 
-from tiletwin._devices.settings import Setting
+from tiletwin._devices.evidence import Evidence
+from tiletwin._devices.presets import Choice, Preset
+from tiletwin._devices.request import Request
+from tiletwin._devices.settings import Setting, split_pair
+from tiletwin._families.tensix.defaults import dtype_of, stored_as
+from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._formats.tile_formats import TILE, find_tile_format, tile_bytes
+from tiletwin._ops.matmul.shapes import matmul_shapes
+from tiletwin._parallel import ceil_div
 
-RELEASE = "ttnn 0.81.1"
+RELEASE = "0.81.1"
+_OTHER_STEPS = Evidence("document", f"the settings of ttnn {RELEASE}, whose kernel's steps differ", approximate=True)
 FREE_L1 = 1_360 * 1024
 """Roughly what a core has for its buffers. The exact figure depends on what else is allocated."""
 
@@ -39,7 +48,7 @@ def _in0_block_w(shape: MatmulShape, grid: tuple[int, int], sizes: tuple[int, in
     return next(depth for depth in range(min(share, 4096), 0, -1) if share % depth == 0 and fits(1, depth))
 
 
-def matmul_defaults(
+def _matmul(
     given: dict[str, Setting], inputs: tuple[str, str], shape: MatmulShape, grid: tuple[int, int], wormhole: bool
 ) -> dict[str, Setting]:
     out_dtype = given.get("out_dtype", inputs[0].replace("tf32", "fp32"))
@@ -58,8 +67,30 @@ def matmul_defaults(
     }
 
 
-def vector_defaults(op: str, float32: bool) -> dict[str, Setting]:
-    return {
-        "math_approx_mode": op in ("softmax", "rms_norm"),
-        "fp32_dest_acc_en": op == "layer_norm" or (float32 and op != "rms_norm"),
-    }
+def _shape_in_tiles(request: Request) -> MatmulShape:
+    if request.op == "linear":
+        a, b = request.shape("x"), request.shape("w")[::-1]
+    else:
+        a, b = request.shape("a"), request.shape("b")
+    shapes = matmul_shapes(a, b)
+    m, k, n = (ceil_div(length, TILE) for length in (shapes.m, shapes.k, shapes.n))
+    return MatmulShape(m, k, n, only_b_is_batched=shapes.batches > 1 and math.prod(a[:-2]) == 1)
+
+
+def _choose(device: TensixDevice, request: Request) -> Choice:
+    op, dtype = request.op, dtype_of(device, request)
+    if op in ("matmul", "linear"):
+        shape, wormhole = _shape_in_tiles(request), device.architecture == "wormhole"
+        settings = _matmul(device.settings, split_pair(dtype), shape, device._cores, wormhole)
+        return Choice(settings, _OTHER_STEPS if request.get("bias") else None)
+    fp32_dst = op == "layer_norm" or (stored_as(dtype) == "fp32" and op != "rms_norm")
+    settings = {"math_approx_mode": op in ("softmax", "rms_norm"), "fp32_dest_acc_en": fp32_dst}
+    is_wide = device.settings.get("fp32_dest_acc_en", fp32_dst)
+    if request.steps == {"function"}:
+        return Choice(settings | ({"unpack_to_dest": True} if is_wide else {}))
+    if "buffer" in request.steps:
+        settings["buffer_dtype"] = "fp32" if is_wide else "bf16"
+    return Choice(settings, _OTHER_STEPS)
+
+
+PRESET = Preset("ttnn", RELEASE, Evidence("document", f"the defaults of ttnn {RELEASE}"), _choose)

@@ -1,0 +1,62 @@
+"""What `diagnose` searches on these chips, and how far rounding there can go."""
+
+from tiletwin._devices.settings import Change, crossed, each
+from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
+from tiletwin._formats.catalogue import E4M3, E5M2, Format, find_format
+from tiletwin._formats.tile_formats import TileFormat
+from tiletwin._ops.family import Suspects
+from tiletwin._ops.op_call import OpCall
+from tiletwin._parallel import ceil_div
+
+NARROW_OUTPUTS: tuple[TileFormat, ...] = (E5M2, E4M3)
+HAS_INFINITIES = True
+
+_NEW_FORMAT = dict.fromkeys(("accumulate", "instruction", "input_rounding"))
+_LONGEST_SCALE_BLOCK = 32
+
+
+def _schedules(depth: int, k: int) -> list[Change]:
+    splits = [count for count in (*range(2, 17), 24, 32, 64, 128) if count <= ceil_div(depth, k)]
+    promotions = each("promote_every", (every for every in (16, 32, 64, 128, 256, 512, 1024) if every < depth))
+    schedules = [
+        {},
+        *promotions,
+        *crossed(each("split_k", splits), each("partial_dtype", (None, "fp32", "bf16", "fp16"))),
+        *crossed(each("split_k", (count for count in splits if count in (2, 3, 4, 8))), promotions),
+    ]
+    return crossed([dict.fromkeys(("split_k", "partial_dtype", "promote_every"))], schedules)
+
+
+def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
+    inputs = [*each("input_rounding", ("nearest", "truncate", "nearest_away")), {"saturate": not device.saturate}]
+    if device.scale_dtype is None:
+        formats = each("dtype", ("tf32", "tf32x3", "bf16", "fp16", "fp32"))
+        inputs += [*crossed([_NEW_FORMAT], formats), _NEW_FORMAT | {"dtype": "tf32", "input_rounding": "nearest"}]
+    if not call.geometry.factors:
+        return Suspects(inputs, [{}], [{}])
+    modes = fitting_modes(device.replace(accumulate=None, instruction=None))
+    distinct = {
+        (mode.rule, min(mode.k, mode.rule.block), mode.accumulate, mode.scale): mode for mode in reversed(modes)
+    }
+    units = [
+        {"instruction": f"{x.instruction}.k{x.k}", "accumulate": x.accumulate.name}
+        for x in distinct.values()
+        if x.c_format == x.accumulate and (x.scale is None) == (device.scale_dtype is None)
+    ]
+    return Suspects(inputs, units, _schedules(call.depth, min(mode.k for mode in modes)))
+
+
+def accumulator(device: MatrixDevice) -> Format:
+    return find_format(device.accumulate or "fp32")
+
+
+def has_narrow_sums(device: MatrixDevice) -> bool:
+    return accumulator(device).storage.itemsize == 2 and not (device.split_k or device.promote_every)
+
+
+def least_noise(call: OpCall, device: MatrixDevice) -> float:
+    return 0
+
+
+def inseparable(device: MatrixDevice) -> int:
+    return _LONGEST_SCALE_BLOCK if device.scale_dtype else 1

@@ -1,0 +1,45 @@
+"""How a whole model's ops are laid on these chips."""
+
+import functools
+
+import numpy as np
+
+from tiletwin._arrays import Array
+from tiletwin._devices.base import Device
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._formats.catalogue import FP32, Format
+from tiletwin._ops.catalogue import resolve
+
+HAS_TILED_MEMORY = False
+
+
+def takes_vector_ops(device: MatrixDevice) -> bool:
+    """Plain IEEE steps would be no nearer to a vendor's kernel than the framework's own are."""
+    return False
+
+
+def between_matmuls(device: MatrixDevice) -> MatrixDevice:
+    return after_product(device, FP32)
+
+
+@functools.lru_cache(maxsize=1024)
+def after_product(device: MatrixDevice, product: Format) -> MatrixDevice:
+    return device.replace(**dict.fromkeys(device.settings.keys() - {"exact", "sum_lanes"}) | {"dtype": product})
+
+
+def inner_product(device: MatrixDevice) -> MatrixDevice:
+    """The result stays in registers."""
+    return device.replace(out_dtype=None)
+
+
+def for_operands(device: MatrixDevice, a: Format, b: Format) -> MatrixDevice:
+    return device.replace(dtype=(a, b))
+
+
+def for_stored(device: MatrixDevice, own: Format, tiles: str, is_weight: bool) -> Device:
+    operand = np.zeros((1, 1), own.storage)
+    return resolve("matmul", operand, operand, device=device)
+
+
+def as_stored(device: MatrixDevice, rows: Array) -> Array:
+    return rows

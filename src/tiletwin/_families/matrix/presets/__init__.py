@@ -1,0 +1,1 @@
+"""The libraries that drive these chips, one module each."""

@@ -1,0 +1,78 @@
+"""A tuned setting, written as PyTorch code."""
+
+from tiletwin._devices.settings import split_pair
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format
+from tiletwin._formats.catalogue import find_format
+from tiletwin._ops.op_call import OpCall
+
+_F = "torch.nn.functional."
+# The calls that are not simply torch's function of the same name. An operand that was not given is None.
+_CALLS = {
+    "attention": _F + "scaled_dot_product_attention(q, k, v, {mask}, 0, {causal}, scale={scale}, enable_gqa=True)",
+    "silu_mul": _F + "silu(a) * b",
+    **{name: f"{_F}{name}(x)" for name in ("silu", "softplus")},
+    "gelu": _F + "gelu(x, approximate={approximate})",
+    "fma": "torch.addcmul(c, a, b)",
+    **{name: f"x.{name}({{axis}})" for name in ("softmax", "log_softmax", "mean")},
+    "rms_norm": _F + "rms_norm(x, x.shape[-1:], {gamma}, {eps})",
+    "layer_norm": _F + "layer_norm(x, x.shape[-1:], {gamma}, {beta}, {eps})",
+    "l2_norm": "x * (x.square().sum({axis}, keepdim=True) + {eps}).rsqrt()",
+    "router_normalize": "x / x.sum({axis}, keepdim=True)",
+    **dict.fromkeys(("sum", "row_sum", "column_sum"), "x.sum({axis})"),
+    **dict.fromkeys(("max", "row_max", "column_max"), "x.amax({axis})"),
+    "run_program": "your_kernel(x)",
+}
+
+
+def _torch_type(name: str | None) -> str:
+    return f"torch.{find_format(name).storage.name}"
+
+
+def _product(device: MatrixDevice) -> list[str]:
+    dtype, out = split_pair(str(device.dtype))[0], _torch_type(device.out_dtype)
+    if device.scale_dtype:
+        return [
+            f"# Quantise a and b to {dtype} along K, and lay the scales out as cuBLAS wants them.",
+            f"y = torch._scaled_mm(a, b, scale_a, scale_b, out_dtype={out})",
+        ]
+    if dtype == TF32X3:
+        return ["# PyTorch has no 3xTF32. In a Triton kernel:", 'acc = tl.dot(a, b, acc, input_precision="tf32x3")']
+    if element_format(dtype).storage.itemsize == 1:
+        fast = not device.promote_every
+        return [
+            "one = torch.ones((), device=a.device)",
+            f"y = torch._scaled_mm(a, b.T.contiguous().T, one, one, out_dtype={out}, use_fast_accum={fast})",
+        ]
+    flags = {
+        "tf32": ["allow_tf32 = True"],
+        "fp32": ["allow_tf32 = False"],
+        "bf16": ["allow_bf16_reduced_precision_reduction = False"],
+        "fp16": [
+            "allow_fp16_accumulation = True"
+            if device.accumulate == "fp16"
+            else "allow_fp16_reduced_precision_reduction = False"
+        ],
+    }.get(dtype, [])
+    call = "a @ b" if out == _torch_type(dtype) else f"torch.mm(a, b, out_dtype={out})"
+    return [*(f"torch.backends.cuda.matmul.{flag}" for flag in flags), f"y = {call}"]
+
+
+def code(call: OpCall, device: MatrixDevice) -> list[str]:
+    formats, geometry = call.operand_formats(device), call.geometry
+    casts = [f"{name} = {name}.to({_torch_type(element_format(fmt).name)})" for name, fmt in formats.items()]
+    if not geometry.factors:
+        plain = f"torch.{call.op.name}({', '.join(call.op.required)})"
+        return [*casts, f"y = {_CALLS.get(call.op.name, plain).format_map(call.spelled())}"]
+    lines = [] if device.scale_dtype else casts
+    if geometry.factors != ("a", "b"):
+        left, right = geometry.factors
+        lines.append(f"a, b = {left}, {right}{'.T' * (call.inputs[right].axes == 'nk')}")
+    return [*lines, *_product(device), *(f"y += {name}" for name in call.addends())]
+
+
+def caveat(call: OpCall, device: MatrixDevice) -> str | None:
+    if device.evidence.approximate:
+        return f"The scores are for plain IEEE steps. PyTorch's own {call.op.name} takes others, and gives other bits."
+    if call.geometry.factors and call.addends():
+        return "These lines add after the product's rounding, where the scores are for a kernel that adds before it."
+    return None

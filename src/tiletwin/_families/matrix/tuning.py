@@ -1,0 +1,35 @@
+"""The settings that `tune` chooses among on these chips."""
+
+from tiletwin._devices.settings import Change, crossed, each, split_pair
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format
+from tiletwin._ops.op_call import OpCall
+
+# Four and six bits are of use only under block scales. PyTorch refuses a product of two e5m2 operands.
+_NOT_ALONE = ("e3m2", "e2m3", "e2m1", "e5m2", "e5m2fnuz")
+
+
+def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
+    modes = device._chip.modes
+    plain = [fmt.name for mode in modes if not mode.scale for fmt in mode.inputs if fmt.name not in _NOT_ALONE]
+    if not call.geometry.factors:
+        return each("dtype", (name for name in ("bf16", "fp16", "fp32") if name in (*plain, "fp32")))
+    scaled = ["mxfp4", "nvfp4", "mxfp8"] * any(mode.scale for mode in modes)
+    mixed = [f"{fmt}/{other}" for fmt, other in (("e5m2", "e4m3"), ("e5m2fnuz", "e4m3fnuz")) if other in plain]
+    changes = []
+    for name in dict.fromkeys([*scaled, *plain, *mixed, *[TF32X3] * ("tf32" in plain)]):
+        if name in ("bf16", "fp16"):
+            extras = [*each("out_dtype", (name, "fp32")), {"accumulate": "fp16"}]
+        elif element_format(split_pair(name)[0]).storage.itemsize == 1:
+            promotions = each("promote_every", (None,) if name in scaled else (None, 128))
+            extras = crossed(each("out_dtype", ("bf16", "fp32")), promotions)
+        else:
+            extras = [{}]
+        changes += crossed([{"dtype": name}], extras)
+    return changes
+
+
+def effort(device: MatrixDevice) -> float:
+    names = (*split_pair(str(device.dtype)), str(device.out_dtype))
+    a, b, out = (0.5 if fmt.name == "e2m1" else fmt.storage.itemsize for fmt in map(element_format, names))
+    passes = {TF32X3: 3, "fp32": 4}.get(names[0], 1) * (1.1 if device.promote_every else 1)
+    return (a + b + out / 4) * passes

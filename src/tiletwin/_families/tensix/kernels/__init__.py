@@ -1,0 +1,1 @@
+"""Libraries' own kernels. A module here lists its `LibraryKernel`s in `KERNELS`."""

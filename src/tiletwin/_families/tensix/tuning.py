@@ -1,0 +1,34 @@
+"""The Tensix settings that `tune` chooses among."""
+
+from tiletwin._devices.settings import EITHER, Change, crossed, each, split_pair
+from tiletwin._families.tensix.device import FIDELITIES, TensixDevice, multiplies
+from tiletwin._formats.tile_formats import TILE, find_tile_format, tile_bytes
+from tiletwin._ops.op_call import OpCall
+from tiletwin._parallel import ceil_div
+
+LIBRARY = "ttnn"
+"""The preset of the library in which a tuned setting is written."""
+_PAIRS = ("bfp4_b", "bfp8_b/bfp4_b", "bf16/bfp4_b", "bfp8_b", "bf16/bfp8_b", "bf16", "fp32")
+_LONG_BLOCK = 8
+
+
+def choices(call: OpCall, device: TensixDevice) -> list[Change]:
+    destinations: list[Change] = [{"fp32_dest_acc_en": wide, "out_dtype": "bf16"} for wide in EITHER]
+    axes = [[*destinations, {"fp32_dest_acc_en": True, "out_dtype": "fp32"}]]
+    if multiplies(call.op.steps):
+        axes.append(each("math_fidelity", FIDELITIES))
+    if "function" in call.op.steps:
+        axes.append(each("math_approx_mode", EITHER[::-1]))
+    if not call.geometry.factors:
+        return crossed(each("dtype", ("bfp8_b", "bf16", "fp32")), *axes)
+    # The library always cuts K into blocks, so only its own schedules can be written as its code.
+    schedules = each("packer_l1_acc", EITHER[::-1])
+    if call.depth > _LONG_BLOCK * TILE and ceil_div(call.depth, TILE) % _LONG_BLOCK == 0:
+        schedules.append({"packer_l1_acc": True, "in0_block_w": _LONG_BLOCK})
+    return crossed([{"preset": LIBRARY}], each("dtype", _PAIRS), *axes, schedules)
+
+
+def effort(device: TensixDevice) -> float:
+    a, b, out = (tile_bytes(find_tile_format(x)) / TILE**2 for x in (*split_pair(str(device.dtype)), device.out_dtype))
+    passes = (FIDELITIES.index(str(device.math_fidelity)) + 1) * (1.2 if device.fp32_dest_acc_en else 1)
+    return (a + b + out / 4) * (passes * (0.8 if device.math_approx_mode else 1))

@@ -1,0 +1,174 @@
+"""Softmax, the norms, and users' own reduce programs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+
+from tiletwin import programs
+from tiletwin._arrays import Array
+from tiletwin._devices.request import Step
+from tiletwin._errors import InputError
+from tiletwin._formats.tile_formats import TILE
+from tiletwin._ops.execution import Execution
+from tiletwin._ops.op import OpFunction, op
+from tiletwin._ops.options import Axis, OpOption, number
+from tiletwin._ops.vector.drivers import Normalised, by_rows
+from tiletwin._ops.vector.interpreter import SCALER, STAGES, read_constants, run_rows
+from tiletwin.programs import Program
+
+Eps = Annotated[float, number("A norm's eps.")]
+Scaler = Annotated[float | None, SCALER]
+EpsTile = Annotated[float | None, number("The value that fills the eps tile, in place of eps.")]
+
+
+def _run(execution: Execution, x: Array, axis: int, program: Program, **given: Any) -> Array:
+    core = execution.core
+    constants = read_constants(core, program, x.shape[axis], **given)
+    return by_rows(execution, x, axis, partial(run_rows, core, program, constants=constants))
+
+
+def _rows(compute: Callable[..., Array], *steps: Step, **stages: str) -> Callable[[Callable[..., Any]], OpFunction]:
+    return op(Normalised, compute, "function", "mul", "row_sum", "buffer", *steps, stages=STAGES | stages)
+
+
+def _sum(
+    x: Array, axis: int, scaler: float | None, eps: float = 0, eps_tile: float | None = None, mean: bool = False
+) -> Array:
+    """A line's sum or mean plus eps, with a host's own scaler and tile of eps terms if it supplies them."""
+    factor = scaler if scaler is not None else 1 / max(x.shape[axis], 1) if mean else 1
+    return np.asarray(x.sum(axis, keepdims=True) * factor + (eps if eps_tile is None else TILE * eps_tile * factor))
+
+
+def _affine(x: Array, axis: int, gamma: Array | None, beta: Array | None = None) -> Array:
+    shape = (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return x * (1 if gamma is None else gamma.reshape(shape)) + (-0.0 if beta is None else beta.reshape(shape))
+
+
+@_rows(partial(_run, program=programs.SOFTMAX), "max", "add")
+def softmax(x: Array, *, axis: Axis = -1, scaler: Scaler = None) -> Any:
+    """`exp(x - max(x))`, over its sum."""
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / _sum(powers, axis, scaler)
+
+
+def _log_softmax(execution: Execution, x: Array, axis: int) -> Array:
+    core = execution.core
+
+    def band(rows: Array) -> Array:
+        x = core.load(rows, "first", "input.x")
+        shifted = core.binary("sub", x, core.spill(core.max(x, 1), "column", "spill.column.max"), "subtract")
+        total = core.sum(core.spill(core.function("exp", shifted), "map", "spill.map"), 1, core.constant(1.0))
+        offset = core.spill(core.function("log", total), "column", "spill.column.log")
+        return core.output(core.binary("sub", core.spill(shifted, "chain", "spill.chain"), offset, "centre"))
+
+    return by_rows(execution, x, axis, band)
+
+
+@_rows(_log_softmax, "max", "add", "centre", **{"function.log": "the log", "spill.column.log": "the log's column"})
+def log_softmax(x: Array, *, axis: Axis = -1) -> Any:
+    """`x - max(x)`, minus the logarithm of the sum of its exponentials."""
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+@_rows(partial(_run, program=programs.ROUTER_NORMALIZE))
+def router_normalize(x: Array, *, axis: Axis = -1, scaler: Scaler = None) -> Any:
+    """`x / sum(x)`."""
+    return x / _sum(x, axis, scaler)
+
+
+@_rows(partial(_run, program=programs.L2_NORM))
+def l2_norm(x: Array, *, axis: Axis = -1, eps: Eps = 1e-12, scaler: Scaler = None, eps_tile: EpsTile = None) -> Any:
+    """`x / sqrt(sum(x * x) + eps)`."""
+    return x / np.sqrt(_sum(x * x, axis, scaler, eps, eps_tile))
+
+
+@_rows(partial(_run, program=programs.RMS_NORM), "mean")
+def rms_norm(
+    x: Array,
+    gamma: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: Eps = 1e-5,
+    scaler: Scaler = None,
+    eps_tile: EpsTile = None,
+) -> Any:
+    """`x * gamma / sqrt(mean(x * x) + eps)`. Without gamma, its step is left out."""
+    return _affine(x / np.sqrt(_sum(x * x, axis, scaler, eps, eps_tile, True)), axis, gamma)
+
+
+@_rows(partial(_run, program=programs.LAYER_NORM), "add", "mean", "centre")
+def layer_norm(
+    x: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: Eps = 1e-5,
+    scaler: Scaler = None,
+    eps_tile: EpsTile = None,
+) -> Any:
+    """`(x - mean(x)) * gamma / sqrt(variance(x) + eps) + beta`, with the variance in a second pass."""
+    centred = x - _sum(x, axis, scaler, mean=True)
+    return _affine(centred / np.sqrt(_sum(centred * centred, axis, scaler, eps, eps_tile, True)), axis, gamma, beta)
+
+
+def _read_program(value: object, name: str) -> Program:
+    if not isinstance(value, Program):
+        raise InputError(f"Expected a tiletwin.programs.Program, not {value!r}.")
+    return value
+
+
+def _decoded(words: str) -> Program:
+    try:
+        first, second, final = (int(word, 0) for word in words.replace(",", " ").split())
+    except ValueError:
+        raise InputError(f"--program takes three descriptor words, such as 2,0x10201,0x40102, not {words!r}.") from None
+    return Program.decode((first, second, final))
+
+
+_PROGRAM = OpOption(
+    "A `tiletwin.programs.Program`, or as --program its three descriptor words.", _read_program, _decoded, "W0,W1,W2"
+)
+
+
+def _run_own(execution: Execution, program: Program, **given: Any) -> Array:
+    for name in ("gamma", "beta"):
+        if name in program.chain and name not in given:
+            raise InputError(f"The program's chain has the step {name}, so {name} must be given.")
+        if name in given and name not in program.chain:
+            raise InputError(f"{name} was given, but the program's chain has no such step.")
+    return _run(execution, program=program, **given)
+
+
+@_rows(_run_own, "max", "add", "centre")
+def run_program(
+    x: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    program: Annotated[Program, _PROGRAM],
+    axis: Axis = -1,
+    eps: Eps = 1e-5,
+    scaler: Scaler = None,
+    eps_tile: EpsTile = None,
+) -> Any:
+    """Run a reduce program of your own on each row.
+
+    `scaler` multiplies each term of a sum, and `eps_tile` is the value of the 32 further terms that add eps. They
+    default to 1 or 1 / width, and to `eps / scaler / 32`. Pass the host's real ones to score a padded row.
+    """
+    columns: list[Array] = []
+    for step in program.passes:
+        mapped = x - columns[0] if step.map in ("sub_exp", "sub_square") else x
+        if step.map:
+            mapped = np.exp(mapped) if step.map == "sub_exp" else mapped * mapped
+        if step.pool == "max":
+            column = mapped.max(axis, keepdims=True)
+        else:
+            column = _sum(mapped, axis, scaler, eps * step.eps, eps_tile if step.eps else None, program.mean)
+        columns.append(column ** {None: 1, "reciprocal": -1, "rsqrt": -0.5}[step.function])
+    running = (mapped if program.from_map else x) - (columns[0] if "centre" in program.chain else 0)
+    return _affine(running * (columns[-1] if "scale" in program.chain else 1), axis, gamma, beta)

@@ -1,0 +1,1 @@
+"""Plain IEEE operations that NumPy lacks."""
