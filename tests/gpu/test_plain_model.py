@@ -47,6 +47,20 @@ BUILT_IN = [
     "mi300x:dtype=bf16",
     "mi300x:dtype=tf32",
     "mi300x:dtype=e5m2fnuz",
+    "rdna3:dtype=bf16",
+    "rdna3:dtype=bf16,accumulate=bf16",
+    "rdna3:dtype=fp16,accumulate=fp16",
+    "rdna4:dtype=bf16,wave_size=32",
+    "rdna4:dtype=bf16,accumulate=bf16",
+    "rdna4:dtype=fp16,accumulate=fp16",
+    "rdna4:dtype=e4m3/e5m2",
+    "trainium3:dtype=bf16",
+    "x86:dtype=bf16",
+    "x86:dtype=bf16,instruction=vdpbf16ps",
+    "arm:dtype=bf16",
+    "arm:dtype=bf16,ebf16=true",
+    "apple-amx:dtype=bf16,accumulate=bf16",
+    "apple-amx:dtype=fp16,accumulate=fp16",
 ]
 CUSTOM = [
     "custom:dtype=bf16,block=12,align_bits=22,rounding=nearest",
@@ -74,6 +88,7 @@ CUSTOM = [
     "custom:dtype=bf16,rule=grouped,block=12,group=3",
     "custom:dtype=bf16,rule=runs,block=12,run=4",
     "custom:dtype=bf16,rule=tailed,k=8",
+    "custom:dtype=bf16,rule=tailed,k=32,halves=wide",
 ]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from quicktions import Fraction  # the standard library's class, compiled: these boxes are asked millions of sums
 
 from tiletwin._devices.lookup import architectures
+from tiletwin._devices.settings import spell
 from tiletwin._families.matrix.modes import MatrixChip
 
 # fraction bits, least normal exponent, largest exponent
@@ -146,9 +147,11 @@ def built_in_modes():
     for bare in architectures():
         name, chip = bare.name, bare._chip
         for mode in chip.modes if isinstance(chip, MatrixChip) else ():
+            if mode.accumulate.is_integer or mode.longest_k:
+                continue
             pairs = [(x, x) for x in mode.inputs] + [mode.inputs[:2]] * mode.mixed
             for a, b in pairs if mode.scale is None and mode.c_format == mode.accumulate else ():
                 rule = mode.rule if mode.k >= mode.rule.block else replace(mode.rule, block=mode.k)
                 text = f"{name}:dtype={a}/{b},accumulate={mode.accumulate},instruction={mode.instruction}.k{mode.k}"
-                seen.setdefault((rule, a, b, mode.accumulate), text)
+                seen.setdefault((rule, a, b, mode.accumulate), ",".join(filter(None, (text, spell(mode.switches)))))
     return list(seen.values())

@@ -28,11 +28,28 @@ def test_recovers_every_built_in_mode(text):
     assert found.device, found.counter_example
     assert found.features["block"] == min(mode.rule.block, mode.k)
     assert type(mode_of(found.device).rule) is type(mode.rule)
-    assert found.features["align_bits"] == getattr(mode.rule, "align_bits", None)
+    assert found.features["align_bits"] == mode.rule.facts.get("align_bits")
     assert found.checked > 1000
     for flavour in FLAVOURS:
         operands = awkward_operands(Formats.named(device.dtype, device.accumulate), 96, flavour)
+        if mode.rule.is_partly_known:
+            a, b, c = awkward_operands(Formats.named(device.dtype), 600, flavour)
+            operands = np.nan_to_num(a, posinf=1, neginf=1), np.nan_to_num(b, posinf=1, neginf=1), np.zeros_like(c)
         assert_same_bits(tw.matmul(*operands, found.device), tw.matmul(*operands, device))
+
+
+def test_names_the_known_unit(tmp_path):
+    found = tw.probe(lambda a, b, c: tw.matmul(a, b, c, "gfx1100:dtype=fp16"))
+    assert {device.name for device in found.known} == {"rdna3", "rdna3.5"}
+    assert "rdna3:dtype=fp16" in str(found)
+    found.save(tmp_path / "found.toml")
+    assert mode_of(tw.device(tmp_path / "found.toml")).rule == mode_of(found.known[0]).rule
+
+
+def test_a_tpu_is_recognised_whatever_it_does_with_c():
+    found = tw.probe(lambda a, b, c: tw.matmul(a, b, device="tpu-v6e:schedule=dual") + c, dtype="bf16")
+    assert [device.schedule for device in found.known] == ["dual"]
+    assert "c other than zero" in found.caveats[0].about
 
 
 @pytest.mark.parametrize(

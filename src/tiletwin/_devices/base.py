@@ -21,6 +21,12 @@ class Chip:
     vendor: str
     products: tuple[str, ...]
     """Other names that select this chip."""
+    aliases: tuple[tuple[str, str], ...] = field(default=(), kw_only=True, compare=False)
+    """Further spellings, each with the name that it stands for."""
+
+    def of_product(self, name: str) -> Self:
+        """The chip as one of its products has it."""
+        return self
 
 
 @dataclass(frozen=True, repr=False)

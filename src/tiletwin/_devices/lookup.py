@@ -7,8 +7,9 @@ import re
 from typing import Any, TypeAlias, cast
 
 from tiletwin._devices.base import Device
+from tiletwin._devices.names import NameIndex
 from tiletwin._devices.settings import parse_list, word
-from tiletwin._errors import DeviceError, unknown
+from tiletwin._errors import DeviceError
 from tiletwin._plugins import family_names, family_part
 
 DeviceLike: TypeAlias = Device | str | os.PathLike[str]
@@ -24,21 +25,15 @@ def architectures() -> tuple[Device, ...]:
     return tuple(sorted(found, key=lambda bare: bare._chip.vendor))
 
 
-def _squeezed(name: object) -> str:
-    return re.sub(r"^(nvidia|amd|tenstorrent)|[\s_-]", "", word(name))
-
-
 @functools.cache
-def _names() -> dict[str, tuple[str, Device]]:
-    return {_squeezed(name): (name, bare) for bare in architectures() for name in (bare.name, *bare._chip.products)}
+def _names() -> NameIndex:
+    return NameIndex(architectures())
 
 
-def _named(name: object) -> Device:
-    found = _names().get(_squeezed(name))
-    if found is None:
-        message = unknown("device", name, (known for known, _ in _names().values()))
-        raise DeviceError(f"{message} Settings follow a colon, as in h100:dtype=bf16.")
-    return dataclasses.replace(found[1], name=found[0])
+@functools.lru_cache(maxsize=1024)
+def _named(name: str) -> Device:
+    product, bare = _names().find(name)
+    return dataclasses.replace(bare, name=product, _chip=bare._chip.of_product(product))
 
 
 def _described() -> Any:
@@ -47,7 +42,7 @@ def _described() -> Any:
 
 
 def _is_file(name: str) -> bool:
-    return name.lower().endswith(".toml") or (_squeezed(name) not in _names() and os.path.isfile(name))
+    return name.lower().endswith(".toml") or (name not in _names() and os.path.isfile(name))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,7 +53,7 @@ def _built_in(name: str, settings: tuple[tuple[str, str], ...]) -> Device:
 def device(name: DeviceLike, /, **settings: object) -> Device:
     """A chip with its settings.
 
-    `name` is a product or an architecture in any letter case, the text spelling
+    `name` is a product or an architecture, as people type it or as drivers print it, the text spelling
     `"h100:dtype=bf16,split_k=2"`, the path of a device file, or another device. Keywords override the
     settings that it has. `str()` of the result gives a spelling that this function reads back.
     """
@@ -74,7 +69,9 @@ def device(name: DeviceLike, /, **settings: object) -> Device:
         raise DeviceError(f'A device is a name such as "h100", a device file or a record, not {name!r}.')
 
     if isinstance(name, os.PathLike) or _is_file(chip_name):
-        return cast(Device, _described().from_file(chip_name, listed | settings, lambda parent: _named(parent)._chip))
+        return cast(
+            Device, _described().from_file(chip_name, listed | settings, lambda parent: _named(str(parent))._chip)
+        )
     if word(chip_name) == CUSTOM:
         return cast(Device, _described().custom(CUSTOM, listed | settings))
     if settings:

@@ -23,6 +23,7 @@ from tiletwin._probing.dots import BlackBox, Dot, Example, Formats, Multiply, sa
 from tiletwin._probing.features import features_of
 from tiletwin._probing.grouping import group_length
 from tiletwin._probing.hypothesis import Hypothesis
+from tiletwin._probing.known import gives, known_units
 from tiletwin._probing.search import RuleSearch
 from tiletwin._probing.suite import Finding, run_probes
 from tiletwin._probing.targets.base import Target, emulation
@@ -71,6 +72,8 @@ class Probed(Record):
     products: int
     """How many the target was asked for."""
     _evidence: Evidence = field(repr=False)
+    known: tuple[Device, ...] = ()
+    """If the target was recognised rather than fitted, the built-in modes that give its bits."""
 
     def _tables(self) -> list[Block]:
         rows: list[tuple[str, object]] = [("target", self.target), ("formats", f"{self.dtype} into {self.accumulate}")]
@@ -82,6 +85,7 @@ class Probed(Record):
             ]
         words = {None: "-", True: "yes", False: "no"}
         rows += [(key, words[x] if x is None or isinstance(x, bool) else x) for key, x in self.features.items()]
+        rows += [("same bits as", device) for device in self.known]
         rows += [("device", self.device), ("checked", f"on {self.checked} fresh dot products")]
         return [Table(None, rows), *map(str, self.caveats)]
 
@@ -99,6 +103,7 @@ class _Fit(NamedTuple):
     caveats: tuple[Caveat, ...] = ()
     counter_example: Example | None = None
     unseen: tuple[str, ...] = ()
+    known: tuple[Device, ...] = ()
 
 
 def _answers(box: BlackBox, dots: Sequence[Dot]) -> Answers:
@@ -177,10 +182,35 @@ def _closest(search: RuleSearch) -> _Fit:
     return _Fit(best, counter_example=Example.of(dot, search.formats, result, best.predict(dot)))
 
 
-def _fit(box: BlackBox) -> _Fit:
+def _recognised(box: BlackBox, answers: Answers, partly_known: bool) -> _Fit | None:
     formats = box.formats
+    units = {x: names for x, names in known_units(formats).items() if x.unit.rule.is_partly_known == partly_known}
+    if not (fitting := [hypothesis for hypothesis in units if gives(hypothesis, answers)]):
+        return None
+    dots = questions.from_zero(formats) if partly_known else questions.for_checking(formats, 0)
+    fresh = _answers(box, [dot for dot in dots if dot not in answers])
+    if not (fitting := [hypothesis for hypothesis in fitting if gives(hypothesis, fresh)]):
+        return None
+    if partly_known:
+        caveats = [
+            Caveat("a c other than zero, infinities, NaN and the sign of zero, which its rule leaves open", None)
+        ]
+    else:
+        extremes, refused = _extremes(box)
+        caveats = [*_caveats(fitting[0], formats, fresh, extremes), *refused]
+    return _Fit(fitting[0], len(fresh), tuple(caveats), known=tuple(name for x in fitting for name in units[x]))
+
+
+def _fit(box: BlackBox) -> _Fit:
+    formats, dots = box.formats, questions.for_fitting(box.formats)
+    answers = _answers(box, [dot for dot in dots if dot.c == 0])  # an emulated TPU refuses the others
+    if fit := _recognised(box, answers, partly_known=True):
+        return fit
+    answers |= _answers(box, [dot for dot in dots if dot.c])
+    if fit := _recognised(box, answers, partly_known=False):
+        return fit
     search = RuleSearch(formats, group_length(box))
-    search.learn(_answers(box, questions.for_fitting(formats)))
+    search.learn({dot: answers[dot] for dot in dots})
     extremes, refused = _extremes(box)
     for number in range(questions.CHECKS):
         if (hypothesis := search.run()) is None:
@@ -225,7 +255,8 @@ def probe(
     `tiletwin probe --target` takes.
 
     `.device` gives the same bits as `fn`, and `.features` describes it. Where several devices would, it is the
-    simplest. If none does, it is None and `.counter_example` shows where the closest one fails.
+    simplest. The rules of Radeons, TPUs and the like are recognised whole, and `.known` then names the chips.
+    If no device fits, `.device` is None and `.counter_example` shows where the closest one fails.
     """
     target = open_target(fn, dtype, accumulate, instruction)
     box = BlackBox(target.multiply, target.formats)
@@ -246,4 +277,5 @@ def probe(
         probes_ran_on="target" if target.recorded is None else "device",
         products=box.products,
         _evidence=Evidence(target.basis, f"fitted to {target.name}"),
+        known=fit.known,
     )

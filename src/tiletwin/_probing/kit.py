@@ -24,6 +24,7 @@ def write_kit(folder: Path, formats: Formats) -> list[Path]:
         *grouping.every_question(formats),
         *questions.for_fitting(formats),
         *(dot for number in range(questions.CHECKS) for dot in questions.for_checking(formats, number)),
+        *questions.from_zero(formats),
         *questions.overflows(formats),
         *questions.non_finite(formats),
     ]

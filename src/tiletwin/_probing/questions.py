@@ -106,6 +106,13 @@ def for_checking(formats: Formats, number: int) -> list[Dot]:
     return list(_random(formats, rng, sizes))
 
 
+def from_zero(formats: Formats) -> list[Dot]:
+    """Long dots with no c, which tell apart the schedules of the units that are known only that far."""
+    rng = np.random.default_rng(6)
+    dots = _random(formats, rng, {4: 120, 16: 48, 128: 12, 256: 12, 512: 12})
+    return [dot._replace(c=0.0) for dot in dots]
+
+
 def overflows(formats: Formats) -> list[Dot]:
     rng = np.random.default_rng(2)
     largest = formats.accumulate.largest

@@ -9,7 +9,7 @@ from typing import Any
 from tiletwin._formats.catalogue import FP16, FP32, FP64, ROUNDINGS, Format
 from tiletwin._probing.dots import Dot, Formats, exponent_of, is_subnormal
 from tiletwin._probing.hypothesis import ALL_OF_K
-from tiletwin._units.matrix.rule import LONGEST_BLOCK, MOST_ALIGN_BITS
+from tiletwin._units.matrix.rule import LONGEST_BLOCK, MOST_ALIGN_BITS, Rule
 from tiletwin._units.matrix.rules.aligned import Aligned
 from tiletwin._units.matrix.rules.exact import Exact
 from tiletwin._units.matrix.rules.fma import FmaChain
@@ -104,6 +104,12 @@ def _kept_bits(answers: dict[Dot, float], fmt: Format) -> list[int | None]:
 
     seen = most(answers.values()), most(x for dot, x in answers.items() if dot.c == 0 and len(dot.a) <= _SHORT)
     return [None, *(bits for bits in seen if 0 < bits < fmt.fraction_bits)]
+
+
+def is_searched(rule: Rule, fmt: Format) -> bool:
+    """Whether `families` holds this rule."""
+    kinds = (Exact, Pairwise, LateC, Aligned, *[FmaChain] * fmt.holds(FP32))
+    return type(rule) in kinds and "flush_keeps_sign" not in rule.keys
 
 
 def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot, float]) -> Iterator[RuleSpace]:

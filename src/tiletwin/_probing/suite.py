@@ -299,6 +299,9 @@ def run_probes(box: BlackBox, narrow: BlackBox | None, unit: Unit | None) -> Ite
             yield Finding(name, title, f"does not apply: its sums cannot be made with {asked.formats}")
             continue
         scale, dots = scaled
+        if unit and unit.rule.is_partly_known and any(dot.c for dot in dots):
+            yield Finding(name, title, "does not apply: this unit's rule is known only for c = 0")
+            continue
         answers = asked.ask(dots)
         results = tuple(answer / scale for answer in answers)
         examples = tuple(Example.of(dot, asked.formats, x) for dot, x in zip(dots, answers, strict=True))

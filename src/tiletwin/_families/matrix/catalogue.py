@@ -7,7 +7,7 @@ from pathlib import Path
 from tiletwin._devices.base import Chip
 from tiletwin._devices.settings import spell, split_pair, word
 from tiletwin._errors import DeviceError
-from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
 from tiletwin._families.matrix.files import RULE_KEYS, Table, read_device_file, read_modes
 from tiletwin._families.matrix.modes import MatrixChip
 
@@ -29,6 +29,23 @@ def devices() -> Iterator[MatrixDevice]:
     return (_built_in(path.stem) for path in sorted(_CHIPS.glob("*.toml")))
 
 
+def modes(device: MatrixDevice) -> Iterator[dict[str, object]]:
+    for mode in fitting_modes(device):
+        keys = mode.rule.keys | mode.switches
+        if mode.scale:
+            keys |= {"scale_dtype": mode.scale, "scale_block": mode.scale_block}
+        if mode.c_format != mode.accumulate:
+            keys["c_dtype"] = mode.c_format
+        yield {
+            "inputs": [fmt.name for fmt in mode.inputs],
+            "accumulate": mode.accumulate.name,
+            "instruction": f"{mode.instruction}.k{mode.k}",
+            "evidence": mode.evidence.basis,
+            "source": mode.evidence.source,
+            "arithmetic": spell(keys),
+        }
+
+
 def from_file(name: str, settings: dict[str, object], find_chip: Callable[[object], Chip]) -> MatrixDevice:
     bare, made = _read(name, Path(name), find_chip)
     return bare.replace(**(made | settings))
@@ -47,6 +64,6 @@ def custom(name: str, settings: dict[str, object]) -> MatrixDevice:
     shared = {
         key: settings[key] for key in ("accumulate", "c_dtype", "scale_dtype", "scale_block") if settings.get(key)
     }
-    modes = tuple(read_modes(unit | shared | {"inputs": inputs, "mixed": True}, "the device's own settings"))
-    chip = MatrixChip(name, "", (), modes, nan="quiet")
+    own = tuple(read_modes(unit | shared | {"inputs": inputs, "mixed": True}, "the device's own settings"))
+    chip = MatrixChip(name, "", (), own, nan="quiet")
     return MatrixDevice(name, chip, _definition=word(spell(unit))).replace(**settings)

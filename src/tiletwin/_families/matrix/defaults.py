@@ -7,15 +7,15 @@ from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.request import Request, only_accumulates
 from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError, NotModelledError
-from tiletwin._families.matrix.device import TF32X3, MatrixDevice, fitting_modes, mode_of
-from tiletwin._families.matrix.modes import Mode, Pair
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, fitting_modes, is_integer, mode_of
+from tiletwin._families.matrix.modes import SWITCHES, Mode, Pair
 from tiletwin._formats.blocks import holds_scales
 from tiletwin._formats.catalogue import BF16, FP32, FP64, TF32, Format
 from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._parallel import ceil_div
 from tiletwin._units.panels import Side
 
-MATMUL_ONLY = ("accumulate", "instruction", "c_dtype", "promote_every", "split_k", "partial_dtype")
+MATMUL_ONLY = ("accumulate", "instruction", "c_dtype", "promote_every", "split_k", "partial_dtype", *SWITCHES)
 """The settings that mean nothing to a vector op."""
 _BIAS = Evidence("document", "the bias joins the fp32 sum, as in cuBLASLt's epilogue")
 
@@ -31,6 +31,8 @@ def nearest_inputs(modes: Iterable[Mode], own: Pair) -> Pair:
     if FP64 in own and (FP64, FP64) in pairs:
         return FP64, FP64
     same = [pair for pair in pairs if pair[0] == pair[1]]
+    if pairs[0][0].is_integer:  # arrays do not say which integers they are meant as, so take the chip's first
+        return pairs[0]
     return max(same, key=lambda pair: (pair[0] != FP64, pair[0].fraction_bits, pair[0].emax))
 
 
@@ -40,7 +42,8 @@ def resolved(device: MatrixDevice, own: Pair = (BF16, BF16)) -> MatrixDevice:
     if device.dtype is None:
         modes = fitting_modes(device)
         unscaled = [mode for mode in modes if mode.scale is None]
-        device = device.replace(dtype=nearest_inputs(unscaled or modes, own))
+        floats = [mode for mode in unscaled if not mode.accumulate.is_integer]
+        device = device.replace(dtype=nearest_inputs(floats or unscaled or modes, own))
     mode = mode_of(device)
     device = device.replace(
         accumulate=mode.accumulate,
@@ -49,9 +52,10 @@ def resolved(device: MatrixDevice, own: Pair = (BF16, BF16)) -> MatrixDevice:
         scale_block=mode.scale_block,
     )
     summed_in = FP32 if device.promote_every else mode.accumulate
+    usual_rounding = "truncate" if device.dtype in ("tf32", TF32X3) else "nearest"
     return device.replace(
         instruction=mode.instruction if mode_of(device) == mode else f"{mode.instruction}.k{mode.k}",
-        input_rounding=device.input_rounding or ("truncate" if device.dtype in ("tf32", TF32X3) else "nearest"),
+        input_rounding=None if summed_in.is_integer else device.input_rounding or usual_rounding,
         partial_dtype=device.partial_dtype or (summed_in if device.split_k else None),
         out_dtype=device.out_dtype or summed_in,
     )
@@ -75,6 +79,8 @@ def _for_vectors(device: MatrixDevice, request: Request) -> MatrixDevice:
 
 def complete(device: MatrixDevice, request: Request, preferred: Mapping[str, object]) -> MatrixDevice:
     device = device.replace(**{key: value for key, value in preferred.items() if key not in device.settings})
+    if is_integer(device) and (request.steps - {"add"} != {"product"} or request.get("bias") is not None):
+        raise NotModelledError("Integer modes run only products. A bias can start the sum, as matmul's c.")
     if "product" not in request.steps:
         return _for_vectors(device, request)
     chosen = resolved(device, (request.own[0], request.own[-1]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -10,16 +11,18 @@ from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import read_stages
 from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.presets import preset_setting
-from tiletwin._devices.settings import Setting, count, flag, join_pair, pair_of, setting, split_pair, word
+from tiletwin._devices.settings import Setting, count, flag, join_pair, pair_of, setting, spell, split_pair, word
 from tiletwin._errors import DeviceError, NotModelledError, unknown
 from tiletwin._families.matrix.mnemonics import parse_instruction
-from tiletwin._families.matrix.modes import MatrixChip, Mode, Pair
+from tiletwin._families.matrix.modes import SWITCHES, MatrixChip, Mode, Pair
 from tiletwin._formats.blocks import BLOCK_FORMATS
 from tiletwin._formats.catalogue import (
-    ELEMENT_FORMATS,
     FP64,
+    INT32,
+    INTEGER_FORMATS,
     SCALE_FORMATS,
     TF32,
+    UNIT_FORMATS,
     Format,
     Rounding,
     find_format,
@@ -30,6 +33,7 @@ from tiletwin._formats.catalogue import (
 
 TF32X3 = "tf32x3"
 MOST_LANES = 4096
+_FOR_FLOATS = ("input_rounding", "saturate", "promote_every", "split_k")
 
 
 def _operand_format(value: object) -> str:
@@ -38,14 +42,20 @@ def _operand_format(value: object) -> str:
         return next(first for first, fmt in BLOCK_FORMATS.items() if fmt == BLOCK_FORMATS[name])
     if name == "fp8":
         raise DeviceError("fp8 is ambiguous. Choices: e4m3 or e5m2, and on CDNA3 e4m3fnuz or e5m2fnuz.")
+    if is_format(name, INTEGER_FORMATS):
+        return find_format(name, INTEGER_FORMATS).name
     if not is_format(name) and name != TF32X3:
-        choices = [*map(str, ELEMENT_FORMATS), TF32X3, *BLOCK_FORMATS]
+        choices = [*map(str, UNIT_FORMATS), TF32X3, *BLOCK_FORMATS]
         raise DeviceError(unknown("format", value, choices))
     return name if name == TF32X3 else find_format(name).name
 
 
 def _format(value: object) -> str:
     return find_format(value).name
+
+
+def _sum_format(value: object) -> str:
+    return INT32.name if is_format(value, (INT32,)) else _format(value)
 
 
 def _lanes(value: object) -> int:
@@ -58,7 +68,7 @@ def element_format(operand_format: str) -> Format:
     """The format in which the unit receives an operand."""
     if operand_format in BLOCK_FORMATS:
         return BLOCK_FORMATS[operand_format].element
-    return TF32 if operand_format == TF32X3 else find_format(operand_format)
+    return TF32 if operand_format == TF32X3 else find_format(operand_format, UNIT_FORMATS)
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +78,7 @@ class MatrixDevice(Device):
     preset: str | None = setting(*preset_setting(_family))
     kernel: str | None = setting(word, "A library's own kernel for the op, in place of tiletwin's plain steps.")
     dtype: str | None = setting(pair_of(_operand_format), "The operands' format, or a pair such as e4m3/e5m2.")
-    accumulate: str | None = setting(_format, "The accumulator's format.")
+    accumulate: str | None = setting(_sum_format, "The accumulator's format.")
     instruction: str | None = setting(str, "A family such as wgmma, or a whole mnemonic.")
     c_dtype: str | None = setting(_format, "The format of c, where it differs from the accumulator's.")
     scale_dtype: str | None = setting(
@@ -76,16 +86,22 @@ class MatrixDevice(Device):
     )
     scale_block: int | None = setting(count, "Elements that share a scale.")
     input_rounding: Rounding | None = setting(
-        find_rounding, "How inputs are cast: nearest, nearest_away, truncate (tf32's default), down or up."
+        find_rounding, "How inputs are cast: nearest, nearest_away, truncate (tf32's default), down, up or odd."
     )
     saturate: bool | None = setting(flag, "Clamp casts to the largest finite value.")
+    clamp: bool | None = setting(SWITCHES["clamp"], "Integer sums saturate rather than wrap.")
+    ebf16: bool | None = setting(SWITCHES["ebf16"], "Arm's FPCR.EBF: bf16 sums round to nearest rather than to odd.")
+    schedule: str | None = setting(SWITCHES["schedule"], "How a TPU v6e's compiler runs 256 products: wide or dual.")
+    wave_size: int | None = setting(
+        SWITCHES["wave_size"], "32 or 64, which orders K on RDNA4. The default is in order."
+    )
     promote_every: int | None = setting(count, "Move the accumulator into an fp32 sum after this many products.")
     split_k: int | None = setting(count, "Cut K into this many slices, and add their results in order.")
     partial_dtype: str | None = setting(_format, "The format in which split_k's slices are stored.")
     sum_lanes: int | None = setting(
         _lanes, "A vector op's sum: this many lanes take items in turn, and are then halved."
     )
-    out_dtype: str | None = setting(_format, "The format that the result is rounded to.")
+    out_dtype: str | None = setting(_sum_format, "The format that the result is rounded to.")
     exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
 
     def _unit_evidence(self) -> Evidence:
@@ -116,6 +132,11 @@ class MatrixDevice(Device):
         if self.dtype == "fp32" and not self.promote_every:
             return  # every GPU runs the vector ops in fp32, so only a matmul can object
         modes = fitting_modes(self)
+        if is_integer(self):
+            for key in (key for key, value in self.settings.items() if value and key in _FOR_FLOATS):
+                raise NotModelledError(f"An integer mode takes no {key}. Its sums saturate with clamp=true.")
+            if self.out_dtype not in (None, INT32.name):
+                raise NotModelledError(f"An integer mode gives int32, not {self.out_dtype}.")
         if self.dtype and self.promote_every:
             if modes[0].accumulate == FP64:
                 raise NotModelledError("promote_every moves sums into fp32, so it does not apply to fp64.")
@@ -160,8 +181,8 @@ def fitting_modes(device: MatrixDevice) -> tuple[Mode, ...]:
             plain = [name for name in offered if "/" not in name]
             choices = plain if "/" not in str(wanted) else [name for name in offered if "/" in name][:20] or plain
             context = f" with {', '.join(met)}" if met else ""
-            hint = f"Choices: {', '.join(choices)}." if choices else "It takes no block scales."
-            raise NotModelledError(f"{device.name}{context} has no {key}={wanted}. {hint}")
+            hint = f"Choices: {', '.join(choices)}." if choices else "It takes no block scales." * ("scale" in key)
+            raise NotModelledError(f"{device.name}{context} has no {spell({key: wanted})}. {hint}".strip())
         modes = fitting
         met.append(f"{key}={wanted}")
 
@@ -172,10 +193,19 @@ def fitting_modes(device: MatrixDevice) -> tuple[Mode, ...]:
         narrow("instruction", instruction.family, lambda mode: [mode.instruction])
         narrow("k", instruction.k, lambda mode: [mode.k])
     narrow("accumulate", device.accumulate, lambda mode: [mode.accumulate])
+    if device.out_dtype == INT32.name:
+        narrow("out_dtype", device.out_dtype, lambda mode: [mode.accumulate])
+    for key in SWITCHES:
+        narrow(key, getattr(device, key), operator.methodcaller("switch_values", key))
     narrow("c_dtype", device.c_dtype, lambda mode: [mode.c_format])
     narrow("scale_dtype", device.scale_dtype, lambda mode: [mode.scale])
     narrow("scale_block", device.scale_block, lambda mode: [mode.scale_block])
     return modes
+
+
+def is_integer(device: MatrixDevice) -> bool:
+    """Whether its settings leave only integer modes."""
+    return device.dtype != "fp32" and all(mode.accumulate.is_integer for mode in fitting_modes(device))
 
 
 def mode_of(device: MatrixDevice) -> Mode:

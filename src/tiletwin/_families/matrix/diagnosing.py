@@ -2,7 +2,8 @@
 
 from tiletwin._devices.settings import Change, crossed, each
 from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
-from tiletwin._formats.catalogue import E4M3, E5M2, Format, find_format
+from tiletwin._families.matrix.modes import SWITCHES
+from tiletwin._formats.catalogue import E4M3, E5M2, UNIT_FORMATS, Format, find_format
 from tiletwin._formats.tile_formats import TileFormat
 from tiletwin._ops.family import Suspects
 from tiletwin._ops.op_call import OpCall
@@ -34,12 +35,17 @@ def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
         inputs += [*crossed([_NEW_FORMAT], formats), _NEW_FORMAT | {"dtype": "tf32", "input_rounding": "nearest"}]
     if not call.geometry.factors:
         return Suspects(inputs, [{}], [{}])
-    modes = fitting_modes(device.replace(accumulate=None, instruction=None))
+    modes = fitting_modes(device.replace(accumulate=None, instruction=None, **dict.fromkeys(SWITCHES)))
     distinct = {
         (mode.rule, min(mode.k, mode.rule.block), mode.accumulate, mode.scale): mode for mode in reversed(modes)
     }
     units = [
-        {"instruction": f"{x.instruction}.k{x.k}", "accumulate": x.accumulate.name}
+        {
+            "instruction": f"{x.instruction}.k{x.k}",
+            "accumulate": x.accumulate.name,
+            **dict.fromkeys(SWITCHES),
+            **x.switches,
+        }
         for x in distinct.values()
         if x.c_format == x.accumulate and (x.scale is None) == (device.scale_dtype is None)
     ]
@@ -47,7 +53,7 @@ def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
 
 
 def accumulator(device: MatrixDevice) -> Format:
-    return find_format(device.accumulate or "fp32")
+    return find_format(device.accumulate or "fp32", UNIT_FORMATS)
 
 
 def has_narrow_sums(device: MatrixDevice) -> bool:

@@ -1,4 +1,4 @@
-"""A matmul on NVIDIA's and AMD's units: input casts, and the libraries' schedules around the instruction."""
+"""A matmul on a floating-point unit: input casts, and the libraries' schedules around the instruction."""
 
 from __future__ import annotations
 
@@ -32,8 +32,9 @@ class MatrixEngine(Engine):
         self.operand_formats = split_pair(device.dtype)[:: -1 if swapped else 1]
         a, b = map(element_format, self.operand_formats)
         self.exact = exact = device.exact
+        self.mode = mode_of(device)
         self.first_unit = replace(
-            mode_of(device).unit((a, b)),
+            self.mode.unit((a, b)),
             exact_align=covers(exact, "accumulate.align"),
             exact_round=covers(exact, "accumulate.round"),
         )
@@ -54,6 +55,7 @@ class MatrixEngine(Engine):
 
     def admit(self, side: Side, operand: Matrices) -> Matrices:
         name, scale = "ab"[side], self.unit.scale
+        self.mode.require_depth(operand.values.shape[-1 - side])
         if scale is None:
             return operand
         if operand.scales is not None:
@@ -88,7 +90,8 @@ class MatrixEngine(Engine):
             fmt = FP32 if self.expansion > 1 else self.unit.inputs[side]
             return cast(x, fmt, "nearest" if self.expansion > 1 else self.rounding, bool(self.device.saturate))
 
-        values = padded(rounding(self.exact, self._input_stage(side), piece.values, convert), 2 - side, self.unit.k)
+        values = rounding(self.exact, self._input_stage(side), piece.values, convert)
+        values = padded(values, 2 - side, self.unit.k, 0 if side else self.unit.rule.padding)
         if self.expansion > 1:
             values = self._split_in_three(side, values)
         scales = piece.scales
@@ -135,6 +138,8 @@ class MatrixEngine(Engine):
         c_format: Format = FP32 if every else self.first_unit.c_format
         total = np.zeros(shape, self.total_type if every else self.acc_type)
         if c is not None:
+            if not every:
+                self.unit.require_known_c(c)
             total[...] = rounding(self.exact, "input.c", c, lambda x: cast(x, c_format))
         if every:
             for start in range(span.start, span.stop, every * self.expansion):

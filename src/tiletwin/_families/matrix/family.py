@@ -2,7 +2,15 @@
 
 from tiletwin._families.matrix import defaults, diagnosing, explaining, hosting, snippets, tuning
 from tiletwin._families.matrix.core import IeeeCore
+from tiletwin._families.matrix.device import MatrixDevice, is_integer
 from tiletwin._families.matrix.engine import MatrixEngine
+from tiletwin._families.matrix.integer_engine import IntegerEngine
 from tiletwin._ops.family import Family
+from tiletwin._ops.matmul.engine import Engine
 
-FAMILY = Family(MatrixEngine, IeeeCore, defaults, diagnosing, explaining, tuning, snippets, hosting)
+
+def _engine(device: MatrixDevice) -> Engine:
+    return IntegerEngine(device) if is_integer(device) else MatrixEngine(device)
+
+
+FAMILY = Family(_engine, IeeeCore, defaults, diagnosing, explaining, tuning, snippets, hosting)

@@ -15,6 +15,8 @@ class ChipProduct:
     threads_per_sm: int | None = None
     also: tuple[str, ...] = ()
     """Other names for the same product, such as those that drivers print."""
+    lacks: tuple[str, ...] = ()
+    """The instructions, formats and settings of its chip that it does not have."""
     stands_for: str | None = None
     """For an architecture or a compiler's target, the product whose figures are assumed."""
 

@@ -9,7 +9,7 @@ _NOT_ALONE = ("e3m2", "e2m3", "e2m1", "e5m2", "e5m2fnuz")
 
 
 def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
-    modes = device._chip.modes
+    modes = [mode for mode in device._chip.modes if not mode.accumulate.is_integer]
     plain = [fmt.name for mode in modes if not mode.scale for fmt in mode.inputs if fmt.name not in _NOT_ALONE]
     if not call.geometry.factors:
         return each("dtype", (name for name in ("bf16", "fp16", "fp32") if name in (*plain, "fp32")))

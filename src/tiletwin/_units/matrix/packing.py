@@ -44,6 +44,7 @@ def pack(unit: Unit, side: Side, values: Array, scales: Array | None, target: Pa
 
     `values` is overwritten. k is a whole number of instructions.
     """
+    unit.require_known_operands(values)
     if unit.flushes_inputs:
         is_tiny = np.abs(values) < 2.0 ** unit.inputs[side].emin
         values[is_tiny] = np.copysign(0, values[is_tiny]) if unit.rule.flush_is_signed else 0

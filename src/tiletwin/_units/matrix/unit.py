@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tiletwin._errors import DeviceError
+import numpy as np
+
+from tiletwin._arrays import Array
+from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._formats.catalogue import FP64, INT32, Format
 from tiletwin._simd import Index
 from tiletwin._units.matrix.plain import Product, flushed
@@ -11,6 +14,7 @@ from tiletwin._units.matrix.rule import Rule, require_range
 from tiletwin._units.panels import Side
 
 LONGEST_INSTRUCTION = 256
+_PARTLY_KNOWN = "This unit's rule is known only for finite operands and c = 0."
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,14 @@ class Unit:
 
     def position(self, block: Index, index: Index) -> Index:
         return self.rule.position(self, block, index)
+
+    def require_known_operands(self, values: Array) -> None:
+        if self.rule.is_partly_known and not np.isfinite(values).all():
+            raise NotModelledError(f"{_PARTLY_KNOWN} An operand is infinite or NaN, or overflows its format.")
+
+    def require_known_c(self, c: Array) -> None:
+        if self.rule.is_partly_known and (c != 0).any():
+            raise NotModelledError(f"{_PARTLY_KNOWN} Add c to the result instead, as tiletwin.linear adds its bias.")
 
     def plain(self, products: Sequence[Product], c: float) -> float:
         """The plain model of one instruction, on `k` products whose factors are exact in their formats."""

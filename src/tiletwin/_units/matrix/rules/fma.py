@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiletwin._formats.catalogue import BF16, FP16, FP32, FP64
-from tiletwin._formats.rounding import binade, larger_size, round_accumulator, round_moderate_to_nearest
+from tiletwin._formats.rounding import round_accumulator
 from tiletwin._simd import Emitter, Value, Variable, fma
 from tiletwin._units.matrix import plain
 from tiletwin._units.matrix.kernels.results import add_to_odd
-from tiletwin._units.matrix.kernels.step import QUICK_TOP, Operands, Step
+from tiletwin._units.matrix.kernels.step import Operands, Step
 from tiletwin._units.matrix.rule import Rule
 from tiletwin._units.matrix.unit import Unit
 
@@ -46,13 +46,17 @@ class FmaStep(Step):
 
 class _NarrowFmaStep(FmaStep):
     def general(self, operands: Operands, acc: Value) -> Value:
-        """Rounding to fp32 first does no harm unless it lands on a tie. That, and overflow, are done again."""
+        """Rounding to fp32 first does no harm unless it lands on a tie. That, and the range's ends, are done again."""
         fmt, total = self.unit.accumulate, super().general(operands, acc)
-        rounded = round_moderate_to_nearest(total, fmt.fraction_bits, fmt.emin)
-        top = larger_size(binade(total), total.like(2.0**fmt.emin))
-        is_tie = (abs(total - rounded) * 2.0 ** (fmt.fraction_bits + 1)).equals(top)
-        result = Variable(rounded.with_sign_of(total))
-        with self.program.when((is_tie | (top >= 2.0 ** min(fmt.emax, QUICK_TOP))).any(), likely=False):
+        dropped = FP32.fraction_bits - fmt.fraction_bits
+        raised = total.bits + (1 << (dropped - 1))
+        rounded = raised & -(1 << dropped)
+        size = abs(total).bits
+        is_hard = rounded.equals(raised) | (size > total.like(fmt.largest).bits)
+        if fmt.emin > FP32.emin:  # seen as unsigned, a zero wraps round and passes
+            is_hard |= (size - 1).view(np.uint32) < total.like(2.0**fmt.emin).view(np.uint32)
+        result = Variable(rounded.view(np.float32))
+        with self.program.when(is_hard.any(), likely=False):
             sticky = add_to_odd(operands.product(0, np.float64), acc.astype(np.float64))
             result.value = round_accumulator(sticky, fmt, "nearest")
         return result.value
