@@ -28,6 +28,8 @@ CALLS = {
         name: (name, (abs(X),), {}, getattr(torch, name))
         for name in ["exp2", "log", "sqrt", "square", "sin", "cos", "tanh", "erf"]
     },
+    "pow": ("pow", (abs(X), W[0]), {}, torch.pow),
+    "cumsum": ("cumsum", (X,), {"axis": -2}, lambda x: x.cumsum(-2)),
     "softplus": ("softplus", (X,), {}, functional.softplus),
     "gelu": ("gelu", (X,), {}, functional.gelu),
     "gelu by tanh": ("gelu", (X,), {"approximate": "tanh"}, lambda x: functional.gelu(x, approximate="tanh")),

@@ -33,6 +33,7 @@ from ._ops.definitions.arithmetic import (
     sub as sub,
 )
 from ._ops.definitions.attention import attention as attention
+from ._ops.definitions.cumsum import cumsum as cumsum
 from ._ops.definitions.functions import (
     cos as cos,
     erf as erf,
@@ -61,6 +62,7 @@ from ._ops.definitions.pools import (
     row_sum as row_sum,
     sum as sum,
 )
+from ._ops.definitions.power import pow as pow
 from ._ops.definitions.row_programs import (
     l2_norm as l2_norm,
     layer_norm as layer_norm,

@@ -6,6 +6,8 @@ import itertools
 import numpy as np
 import pytest
 
+import tiletwin as tw
+from tiletwin._files.sources import load_all
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import BF16, FP32
 from tiletwin._units.cuda.philox import PhiloxStream
@@ -71,3 +73,40 @@ def test_an_empty_draw_leaves_the_offset():
     stream = PhiloxStream(0, 2048)
     assert stream.normal(0).shape == stream.uniform(0).shape == (0,)
     assert stream.offset == 0
+
+
+def test_the_generator_draws_as_torchs_calls_in_turn():
+    draws = tw.testing.cuda_generator(0, device="a100")
+    first, second = draws.randn(512, 512), draws.rand((2, 4), dtype="bf16")
+    assert_same_words(first[0, :3], floats(0xBF6CB6AD, 0xBED9C6B8, 0xC02934C5))  # a card's
+    assert_same_words(first.ravel(), PhiloxStream(0, 108 * 2048).normal(512**2))
+    assert_same_words(second.ravel(), PhiloxStream(0, 108 * 2048, 4).uniform(8, BF16))
+    assert draws.offset == 8
+    assert (tw.testing.cuda_generator(0, "v100").randn(512, 512) != first).any()
+
+
+def test_the_generator_refuses_what_it_cannot_draw():
+    for call in (
+        lambda: tw.testing.cuda_generator(0, "mi300x"),
+        lambda: tw.testing.cuda_generator(0.5),
+        lambda: tw.testing.cuda_generator(0).rand(-1),
+        lambda: tw.testing.cuda_generator(0).rand(2**40),
+        lambda: tw.testing.cuda_generator(0).rand(4, dtype="fp64"),
+        lambda: setattr(tw.testing.cuda_generator(0), "offset", 2),
+    ):
+        with pytest.raises(tw.TiletwinError):
+            call()
+
+
+def test_recipes_give_the_v100s_product_of_triton_issue_2377():
+    recipe = "torch.randn:shape=512x512,format=fp16,device=cuda"
+    a, b = load_all(f"{recipe},seed=0", recipe, device=tw.device("v100"))
+    corner = tw.matmul(a[:2], b[:, :3], device="v100:out_dtype=fp16")
+    assert (corner == np.float16([[1.1045, -36.9688, 31.4688], [6.3555, -19.6094, 34.0938]])).all()
+    assert (tw.load("torch.randn:shape=512x512,format=fp16,device=v100,seed=0") == a).all()
+
+
+def test_a_large_recipe_needs_its_card():
+    assert_same_words(tw.load("torch.randn:shape=1,seed=0,device=cuda"), floats(0xBF6CB6AD))
+    with pytest.raises(tw.InputError, match="depend on the card"):
+        tw.load("torch.randn:shape=512x512,seed=0,device=cuda")

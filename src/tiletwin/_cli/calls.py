@@ -47,7 +47,9 @@ def read_command(
     op, chosen = find_op(name), lookup.device(device)
     given = op.bind(operands, {key: _from_text(op, key, text) for key, text in options.items() if text is not None})
     sources = {key: x for key, x in given.items() if key in op.operands or op.options[key].is_array} | more
-    return CommandCall(op, given | dict(zip(sources, load_all(*sources.values()), strict=True)), chosen, sources)
+    return CommandCall(
+        op, given | dict(zip(sources, load_all(*sources.values(), device=chosen), strict=True)), chosen, sources
+    )
 
 
 def device_data(device: Device) -> dict[str, object]:

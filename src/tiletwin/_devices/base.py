@@ -79,6 +79,11 @@ class Device(ABC):
         name = getattr(self, "preset", None)
         return find_preset(self._family, name) if name else None
 
+    @property
+    def _cuda_threads(self) -> int | None:
+        """How many it holds at once, which decides where CUDA's random numbers go. None if it is no CUDA card."""
+        return None
+
     def _is_counterfactual(self) -> bool:
         return getattr(self, "exact", None) is not None
 

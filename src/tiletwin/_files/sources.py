@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from tiletwin._arrays import Array, as_array
+from tiletwin._devices.base import Device
 from tiletwin._errors import DeviceError, InputError, unknown
 from tiletwin._files.gguf_files import read_gguf
 from tiletwin._files.numpy_files import read_npy, read_npz
@@ -61,9 +62,9 @@ def _read(spec: Spec) -> Array:
     return typed(reader(spec), spec)
 
 
-def load_all(*sources: str | os.PathLike[str]) -> list[Array]:
-    """Load in order, so that recipes can share one random stream."""
-    recipes = Recipes()
+def load_all(*sources: str | os.PathLike[str], device: Device | None = None) -> list[Array]:
+    """Load in order, so that recipes can share one random stream. `device` is what they mean by cuda."""
+    recipes = Recipes(device)
     arrays = []
     for spec in map(parse_spec, sources):
         try:

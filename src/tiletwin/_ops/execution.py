@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tiletwin._arrays import Array
 from tiletwin._cluster import Client
 from tiletwin._devices.base import Device
 from tiletwin._ops.family import core_of
@@ -21,6 +22,8 @@ class Execution:
     threads: int
     progress: Progress | None = None
     client: Client | None = None
+    row_numbers: Array | None = None
+    """For a part of a call, where its lines stand among the whole call's. A kernel may go by their addresses."""
 
     @cached_property
     def core(self) -> "Core":

@@ -156,10 +156,13 @@ class Op:
         threads: int | None = None,
         progress: Progress | None = None,
         client: Client | None = None,
+        row_numbers: Array | None = None,
     ) -> Array:
         """For arguments that have been read, and whose geometry has been checked."""
         chosen = self.resolve(device, arguments)
-        return self.stages_on(chosen)(Execution(chosen, thread_count(threads), progress, client), **arguments)
+        return self.stages_on(chosen)(
+            Execution(chosen, thread_count(threads), progress, client, row_numbers), **arguments
+        )
 
     def exact_result(self, arguments: Arguments) -> Array:
         """The formula, for arguments that have been read."""

@@ -50,6 +50,7 @@ class OpCall:
     arguments: dict[str, Any]
     threads: int | None = None
     client: Client | None = None
+    row_numbers: Array | None = None
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -80,7 +81,7 @@ class OpCall:
 
     def run(self, device: Device, progress: Progress | None = None) -> Array:
         shape, client = self.shape, self.client if self.op.spreads else None
-        return self.op.run(device, self.arguments, self.threads, progress, client).reshape(shape)
+        return self.op.run(device, self.arguments, self.threads, progress, client, self.row_numbers).reshape(shape)
 
     @cached_property
     def reference(self) -> Array:
@@ -182,7 +183,10 @@ class OpCall:
             values = np.broadcast_to(x.values, (*batch, *x.values.shape[-len(x.axes) :]))
             return np.stack([cut(values[np.unravel_index(number, batch)], x.axes) for number in window.batches])
 
-        return replace(self._laid_out(part_of), client=None)
+        across = 1 if any("m" in x.axes for x in self.inputs.values()) else 2
+        numbers = (window.batches[:, None] * self.shape[across] + window[across]).reshape(-1)
+        numbers = numbers if self.row_numbers is None else self.row_numbers[numbers]
+        return replace(self._laid_out(part_of), client=None, row_numbers=numbers)
 
     def affordable_part(self) -> OpCall:
         """The whole call, or a seeded sample of it if that is large."""

@@ -7,12 +7,12 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import read_stages
 from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.presets import preset_setting
 from tiletwin._devices.settings import Setting, count, flag, join_pair, pair_of, setting, spell, split_pair, word
 from tiletwin._errors import DeviceError, NotModelledError, unknown
+from tiletwin._families.matrix.kernel_settings import KernelSettings
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._families.matrix.modes import SWITCHES, MatrixChip, Mode, Pair
 from tiletwin._formats.blocks import BLOCK_FORMATS
@@ -72,7 +72,7 @@ def element_format(operand_format: str) -> Format:
 
 
 @dataclass(frozen=True, repr=False)
-class MatrixDevice(Device):
+class MatrixDevice(KernelSettings):
     _family = "matrix"
     _chip: MatrixChip
     preset: str | None = setting(*preset_setting(_family))
@@ -103,6 +103,11 @@ class MatrixDevice(Device):
     )
     out_dtype: str | None = setting(_sum_format, "The format that the result is rounded to.")
     exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
+
+    @property
+    def _cuda_threads(self) -> int | None:
+        card = self._chip.product(self.name)
+        return (self._chip.vendor == "NVIDIA" and (card.sms or 0) * (card.threads_per_sm or 0)) or None
 
     def _unit_evidence(self) -> Evidence:
         mode = mode_of(self)

@@ -2,6 +2,7 @@
 
 from tiletwin._devices.settings import Change, crossed, each
 from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
+from tiletwin._families.matrix.kernels.suspects import launches
 from tiletwin._families.matrix.modes import SWITCHES
 from tiletwin._formats.catalogue import E4M3, E5M2, UNIT_FORMATS, Format, find_format
 from tiletwin._formats.tile_formats import TileFormat
@@ -34,7 +35,7 @@ def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
         formats = each("dtype", ("tf32", "tf32x3", "bf16", "fp16", "fp32"))
         inputs += [*crossed([_NEW_FORMAT], formats), _NEW_FORMAT | {"dtype": "tf32", "input_rounding": "nearest"}]
     if not call.geometry.factors:
-        return Suspects(inputs, [{}], [{}])
+        return Suspects(inputs, [{}], launches(call, device))
     modes = fitting_modes(device.replace(accumulate=None, instruction=None, **dict.fromkeys(SWITCHES)))
     distinct = {
         (mode.rule, min(mode.k, mode.rule.block), mode.accumulate, mode.scale): mode for mode in reversed(modes)

@@ -72,7 +72,7 @@ def scale_of(q: Array, scale: float | None) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
 
-def _bands(q: Array, k: Array, mask: Array | None, causal: bool) -> Iterator[tuple[slice, Array | None, Array]]:
+def query_bands(q: Array, k: Array, mask: Array | None, causal: bool) -> Iterator[tuple[slice, Array | None, Array]]:
     """Some of the queries, with what is added to their scores, and which of those are hidden."""
     queries, keys = q.shape[-2], k.shape[-2]
     for rows in spans(queries, max(_MOST_SCORES // max(math.prod(q.shape[:-2]) * keys, 1), 32)) or [slice(0, 0)]:
@@ -95,7 +95,7 @@ def weighed(
 ) -> Iterator[tuple[slice, Array, Array]]:
     """For each band of queries, the scores and their softmax."""
     keys, factor = for_each_head(k, q).mT, scale_of(q, scale)
-    for rows, added, hidden in _bands(q, k, mask, causal):
+    for rows, added, hidden in query_bands(q, k, mask, causal):
         scores = steps.matmul(q[..., rows, :], keys)
         scores = scores if factor == 1 else steps.follow("mul", scores, factor)
         scores = np.where(hidden, -np.inf, scores if added is None else steps.follow("add", scores, added))
@@ -131,7 +131,7 @@ def attention(
     runs as two matmuls and a softmax.
     """
     keys, values, bands = for_each_head(k, q).mT, for_each_head(v, q), []
-    for rows, added, hidden in _bands(q, k, mask, causal):
+    for rows, added, hidden in query_bands(q, k, mask, causal):
         scores = np.where(
             hidden, -np.inf, q[..., rows, :] @ keys * scale_of(q, scale) + (0 if added is None else added)
         )

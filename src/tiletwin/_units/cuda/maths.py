@@ -6,7 +6,7 @@ Arithmetic is IEEE's, to nearest with subnormals, and only `fma` is fused.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import truediv
+from operator import add, mul, sub, truediv
 
 import numpy as np
 
@@ -164,6 +164,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cos": lambda x: _wave(x, 1),
     "pow": power,
     "sqrt": Value.sqrt,
+    "add": add,
+    "sub": sub,
+    "mul": mul,
     "div": truediv,
     "reciprocal": lambda x: x.like(1) / x,
     "sigmoid": lambda x: x.like(1) / (1 + exp(-x)),

@@ -1,0 +1,110 @@
+"""What a CUDA core computes, as stages that can each be made exact."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tiletwin._arrays import Array
+from tiletwin._devices.counterfactuals import covers
+from tiletwin._errors import DeviceError, NotModelledError
+from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._formats.cast import cast
+from tiletwin._formats.catalogue import BF16, FP16, FP32, Format, find_format
+from tiletwin._ops.catalogue import find_op
+from tiletwin._ops.execution import Execution
+from tiletwin._ops.stages import is_observed, note, rounding
+from tiletwin._units.cuda import folds, maths
+from tiletwin._units.cuda.chains import SHORTEST_ROW, nan_word, run_chain, widened
+from tiletwin._units.cuda.orders import Order
+from tiletwin._units.ieee.lanes import fused_multiply_add
+
+FORMATS = (FP32.name, BF16.name, FP16.name)
+Link = tuple[str, str, Sequence[Array]]
+"""A stage, its function, and the operands after the first."""
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "fma": fused_multiply_add,
+}
+
+
+def _true_function(name: str) -> Callable[..., Array]:
+    if name == "gelu_tanh":
+        return partial(find_op("gelu").formula, approximate="tanh")
+    return find_op({"mufu.ex2": "exp2", "mufu.rcp": "reciprocal"}.get(name, name)).formula
+
+
+class CudaSteps:
+    """A stage gives float32, or float64 if it is exact. Callers silence NumPy's warnings."""
+
+    def __init__(self, execution: Execution) -> None:
+        assert isinstance(execution.device, MatrixDevice)
+        self.device, self.exact = execution.device, execution.device.exact
+        if self.device.dtype not in FORMATS:
+            raise NotModelledError(
+                f"kernel={self.device.kernel} takes {', '.join(FORMATS)}, not dtype={self.device.dtype}."
+            )
+        self.format, self.out_format = find_format(self.device.dtype), find_format(self.device.out_dtype)
+
+    def needed(self, setting: str) -> Any:
+        if (value := getattr(self.device, setting)) is None:
+            raise DeviceError(f"kernel={self.device.kernel} needs {setting}. Give it, or a preset that chooses it.")
+        return value
+
+    def is_exact(self, stage: str) -> bool:
+        return self.exact is not None and covers(self.exact, stage)
+
+    def precision(self, stage: str) -> type[np.floating]:
+        return np.float64 if self.is_exact(stage) else np.float32
+
+    def round(self, stage: str, x: Array, fmt: Format | None = None) -> Array:
+        """To the tensors' format, unless another is given."""
+        return rounding(self.exact, stage, x, partial(cast, fmt=fmt or self.format))
+
+    def load(self, stage: str, x: Array) -> Array:
+        """The result may be x itself."""
+        if self.exact is None and x.dtype == self.format.storage:
+            return note(stage, widened(x, self.format))
+        mode, saturate = self.device.input_rounding or "nearest", bool(self.device.saturate)
+        return rounding(self.exact, stage, x, lambda x: cast(x, self.format, mode, saturate))
+
+    def constant(self, value: float) -> Array:
+        return np.array([value], self.precision("input.constants"))
+
+    def apply(self, stage: str, function: str, *operands: Array) -> Array:
+        """One of `maths.FUNCTIONS`. Arithmetic rounds only its result, and the other functions take float32."""
+        precision = self.precision(stage)
+        wide = np.result_type(*operands, precision)
+        if function in _ARITHMETIC:
+            result = _ARITHMETIC[function](*operands, dtype=wide)
+        elif precision is np.float64:
+            result = _true_function(function)(*(x.astype(wide) for x in operands))
+        else:
+            result = maths.evaluate(function, *(x.astype(np.float32, copy=False) for x in operands))
+        return note(stage, result.astype(precision, copy=False))
+
+    def chain(self, x: Array, *links: Link, ends: bool = False) -> Array:
+        """Apply each in turn, and then `output` if the kernel ends here. If nobody looks in between, it is one pass."""
+        is_plain = self.exact is None and not self.device.saturate and self.out_format.name in FORMATS
+        if is_plain and x.shape[-1] >= SHORTEST_ROW and not is_observed():
+            return run_chain(x, [link[1:] for link in links], self.out_format if ends else None)
+        for stage, function, operands in links:
+            x = self.apply(stage, function, x, *operands)
+        return self.output(x) if ends else x
+
+    def fold(self, statistic: folds.Statistic, x: Array, order: Order, kept: int = 1) -> Array:
+        return folds.fold(statistic, x.astype(self.precision("accumulate.sum"), copy=False), order, kept)
+
+    def output(self, x: Array) -> Array:
+        """x may be overwritten."""
+        if self.is_exact("output"):
+            return note("output", x.astype(np.float64))
+        if self.out_format != FP32 or x.dtype != np.float32 or self.device.saturate:
+            x = cast(x, self.out_format, saturate=bool(self.device.saturate))
+        if x.dtype == np.float32 and np.isnan(x.max(initial=0)):  # the host's arithmetic leaves any payload
+            x.view(np.uint32)[np.isnan(x)] = nan_word(self.out_format)
+        return note("output", x)
