@@ -43,6 +43,9 @@ class Ledger:
         self._saved: dict[tuple[Site, str], Saved] = {}
         self._matched: set[str] = set()
         self.rejected: defaultdict[str, set[str]] = defaultdict(set)
+        self.why_approximate: defaultdict[str, set[str]] = defaultdict(set)
+        self.exact_calls: Counter[str] = Counter()
+        """Of the ops in `approximate`, where a frontend tells one call from another."""
         self.reset_counts()
 
     def reset_counts(self) -> None:
@@ -108,6 +111,7 @@ class Ledger:
 
     def report(self) -> RunReport:
         selectors = [override.selector for override in self._overrides] + self._to_save
+        inexact = sum(self.on_device[op] - self.exact_calls[op] for op in self.approximate)
         return RunReport(
             device=self.device,
             ops=self.ops,
@@ -118,4 +122,6 @@ class Ledger:
             matmul_time=predict_time(self.matmuls),
             saved=list(self._saved.values()),
             unused_selectors=[selector for selector in selectors if selector not in self._matched],
+            calls={"exact": self.on_device.total() - inexact, "approximate": inexact},
+            why_approximate={op: sorted(reasons) for op, reasons in self.why_approximate.items()},
         )

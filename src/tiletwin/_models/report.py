@@ -1,7 +1,7 @@
 """What a model's run reports."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tiletwin._devices.base import Device
 from tiletwin._errors import TiletwinError
@@ -67,6 +67,10 @@ class RunReport(Record):
     saved: list[Saved]
     unused_selectors: list[str]
     """Selectors of overrides, or of inputs to save, that matched no op."""
+    calls: dict[str, int] = field(default_factory=dict)
+    """How many calls on the device were `exact`, and how many `approximate`."""
+    why_approximate: dict[str, list[str]] = field(default_factory=dict)
+    """The reasons by op, where they are known."""
 
     def _remark(self, op: str) -> str:
         if op in self.rejected:
@@ -81,9 +85,11 @@ class RunReport(Record):
             *[("copies", f"{copies.count} of views, {copies.bytes:,} bytes; {copies.skipped} skipped")]
             * (copies != Copies()),
             ("matmuls", self.matmul_time._worded()),
+            *(("approximate", f"{op}: {why}") for op, reasons in self.why_approximate.items() for why in reasons),
             *(("assumed", choice) for choice in self.assumed),
             *(("saved for", saved.command) for saved in self.saved),
             *(("warning", f"{selector} matched no op") for selector in self.unused_selectors),
+            ("calls", ", ".join(f"{count} {kind}" for kind, count in self.calls.items())),
         ]
         return [Table(("op", "device", "CPU", "remark"), ops), Table(None, fields)]
 
