@@ -163,3 +163,12 @@ def test_program_trace():
     assert values["accumulate.sum"] == pytest.approx((X[2] ** 2).mean(), rel=5e-3)
     with pytest.raises(tw.InputError, match="not an element"):
         tw.explain("rms_norm", X, GAMMA, device=FLOAT32_NORM, element=(9, 0))
+
+
+def test_a_stages_gain_shows_truncation_on_signed_data():
+    a, b = tw.testing.random((32, 64), seed=1), tw.testing.random((64, 32), "tf32", seed=2)
+    found = tw.explain("matmul", a, b, device="a100:dtype=tf32")
+    exact, cut = a.astype(float) @ b, (a.view(np.uint32) & 0xFFFFE000).view(np.float32).astype(float) @ b
+    assert found.stages[0].gain == pytest.approx(np.vdot(cut, exact) / np.vdot(exact, exact) - 1)
+    assert found.stages[0].gain < -2e-4
+    assert "gain" in str(found).partition("alone ")[2]

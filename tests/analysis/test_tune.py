@@ -86,3 +86,13 @@ def test_command(cli):
     Path("newer.jsonl").write_text(json.dumps({"format": "tiletwin-sweep", "format_version": 2}))
     assert "Upgrade" in cli(*call, "pcc>0", "--resume", "newer.jsonl").err
     assert np.array_equal(np.load("a.npy"), A)
+
+
+@pytest.mark.parametrize("gate", ["relative_l2<0.01", "tt_metal_pcc>=-1", "mismatches>=0", "relative_l2<1e-30"])
+def test_a_result_that_overflows_is_never_recommended(gate):
+    a = np.array(A)
+    a[0, 3] = 70000
+    found = tw.tune("matmul", a, B, device="a100", gate=gate)
+    assert np.isfinite(tw.matmul(a, B, device=found.closest)).all()
+    assert not any(option.passes for option in found.options if option.device.dtype == "fp16")
+    assert tw.tune("matmul", a, B, device="a100:dtype=fp16", gate=gate).best is None

@@ -1,5 +1,6 @@
 """`tiletwin explain`."""
 
+import math
 import re
 from typing import TYPE_CHECKING, Annotated
 
@@ -54,8 +55,11 @@ def explain(
 def add_stages(page: "Page", found: "Explanation") -> None:
     page.bars(
         "Stages: relative L2 error of each alone",
-        [(x.name, x.alone, f"{x.alone:.2e}, share {x.share:.0%}: {x.meaning}") for x in found.stages],
+        [
+            (x.name, x.alone, f"{x.alone:.2e}, gain {x.gain:+.1e}, share {x.share:.0%}: {x.meaning}")
+            for x in found.stages
+        ],
     )
     if found.what_ifs:
-        errors = [(x, x.score.relative_l2 or 0) for x in found.what_ifs]
+        errors = [(x, math.inf if x.score.unexpected_nonfinite else x.score.relative_l2 or 0) for x in found.what_ifs]
         page.bars("What if", [(x.name, error, f"{error:.2e}: {x.meaning} ({x._kind})") for x, error in errors])

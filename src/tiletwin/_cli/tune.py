@@ -60,7 +60,8 @@ def _draw(path: Path, found: "Tuning") -> None:
     with plotting(path) as figure:
         axes = figure.subplots()
         for label, marker, colour, members in groups:
-            drawn = [x for x in members if x.score.relative_l2 and (x.seconds or not is_priced)]
+            finite = [x for x in members if not x.score.unexpected_nonfinite]
+            drawn = [x for x in finite if x.score.relative_l2 and (x.seconds or not is_priced)]
             costs = [x.seconds * 1e6 if x.seconds else x._effort for x in drawn]
             errors = [x.score.relative_l2 for x in drawn]
             axes.scatter(costs, errors, 220 if marker == "*" else 22, colour, marker=marker, label=label)

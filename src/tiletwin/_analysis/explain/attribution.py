@@ -19,7 +19,7 @@ from tiletwin._ops.family import family_of
 from tiletwin._ops.op_call import OpCall, read_call
 from tiletwin._parallel import Progress
 from tiletwin._records import Record
-from tiletwin._scoring.compare import compare, norm
+from tiletwin._scoring.compare import compare, gain, norm
 from tiletwin._scoring.score import Score
 from tiletwin._scoring.wording import BRIEF, brief, figure, score_rows
 from tiletwin._tables import Block, Table
@@ -39,6 +39,8 @@ class Stage(Record):
     """The mean signed error with only this stage active."""
     share: float
     """The square of `alone` over the square of the whole error. Independent stages' shares add up to 1."""
+    gain: float = 0.0
+    """How much too large the result is, as a fraction of itself, with only this stage active."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,15 @@ class Explanation(Record):
 
     def _tables(self) -> list[Block]:
         stages = [
-            (x.name, f"{x.alone:.2e}", f"{x.without:.2e}", f"{x.bias:+.1e}", f"{x.share:.0%}", x.meaning)
+            (
+                x.name,
+                f"{x.alone:.2e}",
+                f"{x.without:.2e}",
+                f"{x.bias:+.1e}",
+                f"{x.gain:+.1e}",
+                f"{x.share:.0%}",
+                x.meaning,
+            )
             for x in self.stages
         ]
         blocks: list[Block] = [
@@ -95,7 +105,7 @@ class Explanation(Record):
                 [*self.device._rows(), *takewhile(lambda row: not row[0].startswith("ULP"), score_rows(self.score))],
             ),
             "Relative L2 error with only each stage active (alone), and with only that one exact (without):",
-            Table(("stage", "alone", "without", "bias", "share", "meaning"), stages),
+            Table(("stage", "alone", "without", "bias", "gain", "share", "meaning"), stages),
         ]
         if self.what_ifs:
             rows = [(x.meaning, *brief(x.score), figure(x.score.worst_row_error), x._kind) for x in self.what_ifs]
@@ -134,12 +144,14 @@ class _Meter:
         errors = self.errors(self.only(device, name))
         alone = self.size(errors)
         if alone < 1e-14 < whole:  # the reference's own rounding
-            alone, errors = 0.0, np.zeros(1)
+            alone, errors = 0.0, np.zeros_like(errors)
         already = str(device.settings.get("exact", name)).split("+")
         with np.errstate(invalid="ignore"):
             bias = float(errors.mean()) if errors.size else 0.0
         share = 1.0 if alone == whole == math.inf else (alone / whole) ** 2 if whole else 0.0
-        return Stage(name, self.meaning(name), alone, self.error(device.replace(exact=[*already, name])), bias, share)
+        slope = math.nan if alone == math.inf else gain(errors, self.call.reference[self.counted]) or 0.0
+        without = self.error(device.replace(exact=[*already, name]))
+        return Stage(name, self.meaning(name), alone, without, bias, share, slope)
 
 
 def largest_cause(call: OpCall, device: Device) -> str:

@@ -114,6 +114,11 @@ def _score(call: OpCall, device: Device) -> Score:
     return compare(call.reference, call.run(device))
 
 
+def _passes(score: Score, gate: str) -> bool:
+    """Some gates, such as one on tt_metal_pcc, are blind to an overflow."""
+    return score.passes(gate) and not score.unexpected_nonfinite
+
+
 def _digest(call: OpCall) -> str:
     digest = hashlib.sha256(call.op.name.encode())
     for key, value in sorted(call.arguments.items()):
@@ -139,6 +144,8 @@ def _shortfall(score: Score, gate: str) -> float:
 def _summary(call: OpCall, gate: str, chosen: Option, options: list[Option]) -> str:
     if not chosen.passes:
         outcome = gate_outcome(chosen.score, gate).removeprefix("FAILED: ")
+        if chosen.score.unexpected_nonfinite:
+            outcome = "the gate, since a non-finite value stands against a different one"
         return (
             f"None of the {len(options)} settings passes. The closest misses {outcome}, "
             f"and is limited by {largest_cause(call, chosen.device)}."
@@ -180,16 +187,16 @@ def tune(
     for candidate, score in zip(devices, scores, strict=True):
         cost = _price(whole, candidate)
         seconds, outside = (cost.seconds, cost.outside) if cost else (None, ())
-        options.append(Option(candidate, score, score.passes(gate), part is not whole, seconds, outside))
+        options.append(Option(candidate, score, _passes(score, gate), part is not whole, seconds, outside))
     options.sort(key=lambda x: (x.seconds or math.inf, x._effort, x.score.relative_l2 or 0))
     for index, option in enumerate(options):
         if option.passes and option.sampled:  # a sample can miss the largest error
             score = _score(whole, option.device)
-            options[index] = replace(option, score=score, passes=score.passes(gate), sampled=False)
+            options[index] = replace(option, score=score, passes=_passes(score, gate), sampled=False)
         if options[index].passes:
             break
 
-    chosen = min(options, key=lambda option: (not option.passes, _shortfall(option.score, gate)))
+    chosen = min(options, key=lambda x: (not x.passes, x.score.unexpected_nonfinite, _shortfall(x.score, gate)))
     best = chosen.device if chosen.passes else None
     summary = _summary(part, gate, chosen, options)
     snippets = family_of(asked).snippets
