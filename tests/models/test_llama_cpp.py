@@ -104,7 +104,16 @@ def test_an_override_shows_in_its_own_layer(files):
 def test_only_some_layers(files, layers, matmuls):
     result = compared(files["F32"], "n150", layers=layers)
     assert result.report.ops["device"].get("MUL_MAT") == matmuls
-    assert (result.layers[0].isolated > 0.01) == (layers >= 2)  # the ADD before the first block may move too
+    assert (result.layers[0].isolated > 0) == (layers >= 2)
+    assert result.report.ops["device"].get("ADD", 0) == 2 * min(layers, 2)
+    assert not result.report.rejected
+
+
+def test_the_last_block_of_a_recurrent_model(files):
+    result = compared(files["rwkv6"], "n150", layers=1)
+    assert result.layers[0].isolated == 0 < result.layers[1].isolated
+    on_device, on_cpu = result.report.ops["device"], result.report.ops["cpu"]
+    assert [(on_device[op], on_cpu[op]) for op in ("RWKV_WKV6", "SUB", "CONCAT")] == [(1, 1), (2, 2), (3, 3)]
 
 
 def test_the_command(files, cli, tmp_path):

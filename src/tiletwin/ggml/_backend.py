@@ -65,6 +65,7 @@ class Backend:
         self._error: BaseException | None = None
         self._prints_errors = True
         self._is_registered = False
+        self._first_block = 0
         self._build()
 
     def report(self) -> RunReport:
@@ -210,6 +211,8 @@ class Backend:
 
     def _supports_op(self, _: int, tensor: int) -> bool:
         node = Node(self._library, tensor)
+        if self._first_block and (block := node.block()) is not None and block < self._first_block:
+            return False  # or the scheduler would move the ops that follow the CPU's last weight to the device
         if reason := self._refusal(node):
             self._ledger.rejected[node.op].add(reason)
         return reason is None

@@ -71,6 +71,7 @@ class _Api:
         self.free_model, self.free_context = (call(name, None, pointer) for name in ("llama_model_free", "llama_free"))
         self.vocabulary, self.memory = (call(f"llama_{x}", pointer, pointer) for x in ("model_get_vocab", "get_memory"))
         self.trained_context = call("llama_model_n_ctx_train", c_int32, pointer)
+        self.block_count = call("llama_model_n_layer", c_int32, pointer)
         self.token_count = call("llama_vocab_n_tokens", c_int32, pointer)
         self.clear = call("llama_memory_clear", None, pointer, c_bool)
         self.tokenize = call("llama_tokenize", c_int32, pointer, c_char_p, c_int32, pointer, c_int32, c_bool, c_bool)
@@ -107,6 +108,8 @@ class Llama:
         settings.n_gpu_layers = 0 if backend is None or layers == 0 else -1 if layers is None else layers + 1
         _errors.clear()
         self._model = self._checked(api.load(bytes(path), settings), f"llama.cpp cannot load {path}")
+        if backend and layers:
+            backend._first_block = max(api.block_count(self._model) - layers, 0)
         self._vocabulary = api.vocabulary(self._model)
         self.context_length = min(context, api.trained_context(self._model) or context)
 

@@ -29,6 +29,7 @@ TILE_FORMATS = {
 
 _WEIGHTS_USAGE = 1
 _LAYER_IN_NAME = re.compile(r"(\w+?)(?:-|_l)(\d+)\b")
+_LAYER_OF_WEIGHT = re.compile(r"(blk)\.(\d+)\.")
 
 
 class View(NamedTuple):
@@ -87,6 +88,20 @@ class Node:
 
     def real(self, index: int) -> float:
         return float(struct.unpack_from("f", self.raw.op_params, 4 * index)[0])
+
+    def block(self) -> int | None:
+        """The number of the block that computes this, from its name or else from the nearest sources that have one."""
+        if named := _LAYER_IN_NAME.fullmatch(self.name):
+            return int(named[2])
+        numbers, seen, waiting = [], set(), [self]
+        while waiting:
+            for source in filter(None, waiting.pop().sources):
+                if named := _LAYER_IN_NAME.fullmatch(source.name) or _LAYER_OF_WEIGHT.match(source.name):
+                    numbers.append(int(named[2]) + (named[1] == "l_out"))  # a block's output feeds the next
+                elif source.address not in seen:
+                    seen.add(source.address)
+                    waiting.append(source)
+        return max(numbers, default=None)
 
     def site(self, layer: str = "") -> Site:
         """An op is named after its weight, or else as llama.cpp names its result. `layer` is that of the op before."""
