@@ -98,6 +98,7 @@ def test_pytorchs_choice_of_backend():
         (chosen("a100", (64, 64)), "memory-efficient"),
         (chosen("a100", sdpa_kernel="cudnn+flash", sdpa_priority=True), "cuDNN"),
         (chosen("mi300x"), "mi300x"),
+        (chosen("a100", scale=-1), "not positive"),
     ]:
         assert found.evidence.approximate
         assert name in str(found.evidence)
@@ -179,6 +180,32 @@ def test_each_row_of_a_mean_has_its_own_misalignment():
     assert_same_words(tw.mean(x, device=A100), np.float32(totals) * (1 / np.float32(333)))
 
 
+@pytest.mark.parametrize("width", [20, 21])
+def test_layer_norm_without_gamma(width):
+    """In PyTorch's machine code, the product is fused with beta except in the first place of a vector."""
+    x, beta = normal(50, width), normal(width)
+    order = orders.by_warps(width, *((512,) if width % 4 else (128, 4, True)))
+    mean, spread, _ = fold("divided_moments" if width % 4 else "moments", x, order)[0, ..., None]
+    factor = maths.evaluate("rsqrt", spread / width + 1e-5)
+    fused = ((x - mean).astype(np.float64) * factor + beta).astype(np.float32)
+    is_unfused = (np.arange(width) % 4 == 0) & (width % 4 == 0)
+    assert_same_words(
+        tw.layer_norm(x, None, beta, device=A100), np.where(is_unfused, (x - mean) * factor + beta, fused)
+    )
+
+
+def test_every_fp16_value_is_read_as_it_is():
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    assert_same_bits(tw.mul(x, 1, device=A100), x)
+
+
+def test_a_masked_infinity_spoils_the_whole_block_of_keys():
+    q, k, v = normal(3, 1, 256, 32, dtype=BF16)
+    v[0, 200, 0] = np.inf
+    assert np.isnan(tw.attention(q, k, v, causal=True, device=f"{A100},key_block=256")[0, :200, 0]).all()
+    assert np.isfinite(tw.attention(q, k, v, causal=True, device=A100)[0, :128]).all()
+
+
 def test_softmax_over_another_axis():
     x = normal(2, 100, 65)
     powers = maths.evaluate("exp", x - x.max(1, keepdims=True))
@@ -231,6 +258,7 @@ def test_what_is_not_modelled_is_labelled():
     assert not settings("gelu", (4,)).evidence.approximate
     assert settings("gelu", (4,), device="mi300x:preset=pytorch").evidence.approximate
     assert settings("gelu", (4,), dtype=np.float64).evidence.approximate
+    assert settings("mean", (4099, 4105)).evidence.approximate
     assert settings("l2_norm", (4,)).evidence.approximate
     assert "108 SMs" in str(settings("sum", (2**22,), device="ampere:preset=pytorch").evidence)
 

@@ -201,10 +201,7 @@ def _cumulative_sum(execution: Execution, x: Array, axis: int) -> Array:
 
 
 _DIVISION = {"accumulate.divide": "the rounding in the division by the sum"}
-_NORM_STAGES = {
-    "accumulate.eps": "the rounding in the addition of eps",
-    "accumulate.beta": "the rounding in the fused product with gamma and addition of beta",
-}
+_NORM_STAGES = {"accumulate.eps": "the rounding in the addition of eps"}
 KERNELS = [
     LibraryKernel("aten", "softmax", partial(_softmax, False), INTERPRETED, _DIVISION),
     LibraryKernel("aten", "log_softmax", partial(_softmax, True), INTERPRETED),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tiletwin._arrays import Array, padded
+from tiletwin._errors import NotModelledError
 from tiletwin._families.matrix.kernels.aten_rows import INTERPRETED
 from tiletwin._families.matrix.kernels.steps import CudaSteps, Link
 from tiletwin._ops.definitions.attention import scale_of
@@ -27,11 +28,10 @@ _QUERY_BLOCK = 128
 _SCORES_AT_ONCE = 2**16
 _STAGES = {
     **{f"input.{name}": f"the cast of {name}" for name in "qkv"},
-    "input.constants": "the rounding of the scale",
-    "accumulate.subtract": "the rounding in the scaling of the scores and the subtraction of their maximum",
+    "accumulate.scores": "the rounding in the scaling of the scores and the subtraction of their maximum",
     "spill.weights": "the rounding of the weights for the second product",
     "accumulate.rescale": "the rounding in the rescaling of the running result",
-    "spill.partial": "the merging of the keys' splits",
+    "spill.splits": "the merging of the keys' splits",
 }
 
 
@@ -62,6 +62,8 @@ class _Flash:
         self.steps = steps = CudaSteps(execution)
         self.q, self.mask, self.causal = q, mask, causal
         self.unit = engine_of(execution.device).unit  # type: ignore[attr-defined]
+        if PANEL % self.unit.k or not scale > 0:
+            raise NotModelledError(f"kernel=flash needs a positive scale, and an instruction whose k divides {PANEL}.")
         self.acc_type = steps.precision("accumulate.round")
         self.block, self.splits = steps.needed("key_block"), steps.needed("key_splits")
         self.is_fast = bool(steps.device.fast_math)
@@ -102,7 +104,7 @@ class _Flash:
             note(stage, acc)
 
     def _weights(self, scores: Array, top: Array) -> Array:
-        steps, stage = self.steps, "accumulate.subtract"
+        steps, stage = self.steps, "accumulate.scores"
         scaled_top = steps.apply(stage, "mul", top, self.to_base_2)
         if self.is_fast:
             return steps.chain(scores, (stage, "fma", [self.to_base_2, -scaled_top]), self.exp2)
@@ -117,8 +119,8 @@ class _Flash:
             scores = self._scores(q, k, heads, queries, keys)
             before, top = top, np.maximum(top, scores.max(2, keepdims=True))
             finite_top = np.where(top == -np.inf, 0, top)
-            drop = steps.apply("accumulate.subtract", "sub", before, finite_top)
-            shrink = steps.chain(drop, ("accumulate.subtract", "mul", [self.to_base_2]), self.exp2)
+            drop = steps.apply("accumulate.scores", "sub", before, finite_top)
+            shrink = steps.chain(drop, ("accumulate.scores", "mul", [self.to_base_2]), self.exp2)
             weights = self._weights(scores, finite_top)
             values = v.along_k(slice(keys.start, keys.start + weights.shape[2]))
             rounded = self.packed(0, steps.round("spill.weights", weights[..., : values.depth]))
@@ -138,7 +140,7 @@ class _Flash:
         reciprocal = "mufu.rcp" if self.is_fast else "reciprocal"
         inverse = steps.apply("function.reciprocal", reciprocal, np.where(is_empty, 1, total))
         result = self._flushed(steps.chain(self._flushed(result), ("accumulate.rescale", "mul", [inverse])))
-        if steps.is_exact("spill.partial"):
+        if steps.is_exact("spill.splits"):
             logsumexp = top * self.scale.astype(np.float64) + np.log(total, dtype=np.float64)
         else:
             logarithm = evaluate("mufu.lg2", total.astype(np.float32)) * LN_2
@@ -146,7 +148,7 @@ class _Flash:
         return Attended(result, np.where(is_empty, -np.inf if self.splits > 1 else np.inf, logsumexp))
 
     def _merged(self, parts: list[Attended]) -> Attended:
-        steps, stage = self.steps, "spill.partial"
+        steps, stage = self.steps, "spill.splits"
         is_fast = self.is_fast and not steps.is_exact(stage)
 
         def exp(x: Array) -> Array:

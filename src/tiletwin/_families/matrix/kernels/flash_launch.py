@@ -16,6 +16,11 @@ def runs_flash(device: MatrixDevice) -> bool:
     return device._chip.vendor == "NVIDIA" and (device._chip.product(device.name).capability or (0, 0)) >= (8, 0)
 
 
+def has_positive_scale(request: Request) -> bool:
+    """The kernel masks before it scales, so any other scale turns masked scores into NaN."""
+    return request.get("scale") is None or request.get("scale") > 0
+
+
 def _splits(tiles: int, blocks: int, sms: int) -> int:
     """The fewest that fill the card, two tiles to an SM, within 85% of the best. The source scores in float32."""
     places = 2 * sms

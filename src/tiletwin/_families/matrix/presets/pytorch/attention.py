@@ -6,7 +6,7 @@ from tiletwin._devices.request import Request
 from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._families.matrix.kernel_settings import SDPA_BACKENDS
-from tiletwin._families.matrix.kernels.flash_launch import LARGEST_HEAD, flash_settings
+from tiletwin._families.matrix.kernels.flash_launch import LARGEST_HEAD, flash_settings, has_positive_scale
 from tiletwin._families.matrix.kernels.steps import FORMATS
 from tiletwin._families.matrix.presets.pytorch.vector import SOURCE, tensor_format, unmodelled
 
@@ -59,13 +59,15 @@ def choose(device: MatrixDevice, request: Request) -> Choice:
             raise NotModelledError(f"kernel={device.kernel} takes {', '.join(FORMATS)}, not dtype={device.dtype}.")
         return Choice({}, unmodelled(f"PyTorch's attention in {device.dtype or dtype}"))
     formats = {"dtype": dtype, "out_dtype": dtype}
-    flash, assumed = flash_settings(device, request)
     if device._chip.vendor != "NVIDIA" or not capability:
-        return Choice(formats | flash, unmodelled(f"PyTorch's attention on {device.name}"))
+        return Choice(formats, unmodelled(f"PyTorch's attention on {device.name}"))
     backend = _backend(device, capability, dtype, request)
     if backend == "math":
         schedules = ("cuBLAS's usual schedules for the two float32 products of attention's math backend",)
         return Choice(formats | {"kernel": "math"}, Evidence("document", SOURCE, assumed=schedules))
+    if not has_positive_scale(request):
+        return Choice(formats, unmodelled("fused attention with a scale that is not positive"))
+    flash, assumed = flash_settings(device, request)
     if backend == "flash":
         return Choice(formats | flash | {"fast_math": False}, Evidence("document", SOURCE, assumed=assumed))
     # FlashAttention-2 is the nearest kernel that is modelled.

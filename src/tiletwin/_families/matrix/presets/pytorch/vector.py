@@ -1,5 +1,7 @@
 """The kernels that PyTorch launches for the vector ops."""
 
+import numpy as np
+
 from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.presets import Choice
 from tiletwin._devices.request import Request
@@ -49,9 +51,11 @@ def choose(device: MatrixDevice, request: Request) -> Choice:
         Evidence("document", SOURCE),
     )
     if op in launches.SUMS:
-        launch = launches.sum_launch(lines, fmt, card)
-        if lines.number * lines.length * fmt.storage.itemsize > 2**31:
+        launch, size = launches.sum_launch(lines, fmt, card), lines.number * lines.length
+        if size * fmt.storage.itemsize > 2**31:
             evidence = unmodelled("PyTorch cuts a sum of over 2 GiB into several launches")
+        elif op == "mean" and size and np.float32(lines.number) / np.float32(size) != np.float32(1 / lines.length):
+            evidence = unmodelled(f"PyTorch's factor for a mean first rounds the count of {size} elements")
         elif launch.blocks > 1:
             evidence = Evidence("document", SOURCE, assumed=launches.assumed_card(card))
     elif op == "cumsum":
