@@ -37,10 +37,14 @@ COUNTERFACTUAL = Evidence("document", "a counterfactual, which no card computes"
 
 
 def weakest(unit: Evidence | None, kernel: Evidence | None = None, preset: Evidence | None = None) -> Evidence:
-    """None is a layer that has no say in the bits. Of equally weak layers, the lowest is named."""
+    """None is a layer that has no say in the bits. Of equally weak layers, the lowest is named.
+
+    But a preset that calls a result approximate is always named, since it knows which kernel is missing.
+    """
     given: dict[Layer, Evidence | None] = {"unit": unit, "kernel": kernel, "preset": preset}
     layers = {name: evidence for name, evidence in given.items() if evidence}
     weak_link = max(layers, key=lambda name: (layers[name].approximate, BASES.index(layers[name].basis)))
+    weak_link = "preset" if preset and preset.approximate else weak_link
     basis = max((evidence.basis for evidence in layers.values()), key=BASES.index)
     assumed = dict.fromkeys(choice for evidence in layers.values() for choice in evidence.assumed)
     return replace(layers[weak_link], basis=basis, weak_link=weak_link, assumed=tuple(assumed))
