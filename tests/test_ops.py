@@ -1,7 +1,9 @@
 """What every op gets from its declaration, and the ops that are made of others."""
 
 import inspect
+import re
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from torch.nn import functional
 
 import tiletwin as tw
 from tiletwin._ops import catalogue
-from tiletwin._ops.definitions.functions import function
 from tiletwin._ops.op_call import read_call
 
 from support import assert_same_bits
@@ -128,20 +129,18 @@ def test_a_sum_follows_its_stated_tree():
     assert_same_bits(tw.sum(W[0], device="h100:sum_lanes=4"), (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]))
 
 
-def test_a_new_op_needs_only_its_declaration(cli, monkeypatch):
-    monkeypatch.setitem(catalogue.every_op(), "cube", None)
+def test_the_manuals_new_op_needs_only_its_declaration(cli, monkeypatch):
+    monkeypatch.setitem(catalogue.every_op(), "axpy", None)
+    manual = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+    exec(re.search(r"(?s)```py\n(.*?)```", manual)[1], {})
 
-    @function
-    def cube(x):
-        """`x^3`."""
-        return x**3
-
-    np.save("x.npy", W)
-    assert cli("run", "cube", "x.npy", "-d", "h100:dtype=bf16", "-o", "y.npy").status == 0
-    assert_same_bits(np.load("y.npy"), tw.cast(tw.cast(W, "bf16") ** 3, "bf16"))
-    assert "function.cube" in cli("explain", "cube", "x.npy", "-d", "n150").out
-    assert cli("diagnose", "cube", "x.npy", "--observed", "y.npy", "-d", "h100:dtype=bf16").status == 0
-    assert cli("tune", "cube", "x.npy", "-d", "h100", "--gate", "pcc>0.99").status == 0
+    np.savez("in.npz", a=W, b=W[0])
+    call = "axpy", "in.npz:a", "in.npz:b", "--alpha", "0.3"
+    assert cli("run", *call, "-d", "h100", "-o", "y.npy").status == 0
+    assert_same_bits(np.load("y.npy"), np.float32(0.3) * W + W[0])
+    assert "spill.scaled" in cli("explain", *call, "-d", "n150").out
+    assert cli("diagnose", *call, "--observed", "y.npy", "-d", "h100", "--json").json["verdict"] == "exact"
+    assert cli("tune", *call, "-d", "n150", "--gate", "pcc>0.99").status == 0
 
 
 def test_options_reach_the_command_line(cli):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tiletwin as tw
-from tiletwin._analysis import explain, tune
+from tiletwin._analysis.tune import cheapest
+from tiletwin._ops import op_call
 
 A, B = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((64, 512), (512, 64)))
 
@@ -49,7 +50,7 @@ def test_when_none_passes_it_says_what_limits_the_closest():
 
 
 def test_a_pass_on_a_sample_is_checked_on_every_output(monkeypatch):
-    monkeypatch.setattr(explain, "MOST_OUTPUTS", 16)
+    monkeypatch.setattr(op_call, "MOST_OUTPUTS", 16)
     error = tw.compare(tw.reference.matmul(A, B), tw.matmul(A, B, device="v100:accumulate=fp16")).max_abs
     gate = f"max_abs<{0.99 * error}"
     assert passes(tw.tune("matmul", A, B, device="v100", gate=gate).best, gate)
@@ -67,8 +68,8 @@ def test_an_interrupted_run_resumes(tmp_path, monkeypatch):
         tw.tune("matmul", A, B, **call, resume=journal, progress=interrupt)
     finished = len(journal.read_text().splitlines()) - 1
     journal.write_text(journal.read_text()[:-40])  # killed in the middle of a line
-    scored, score = [], tune._score
-    monkeypatch.setattr(tune, "_score", lambda *arguments: scored.append(1) or score(*arguments))
+    scored, score = [], cheapest._score
+    monkeypatch.setattr(cheapest, "_score", lambda *arguments: scored.append(1) or score(*arguments))
     assert tw.tune("matmul", A, B, **call, resume=journal) == whole
     assert len(scored) == len(whole.options) - (finished - 1) < len(whole.options)
     assert tw.tune("matmul", A * 3, B, **call, resume=journal) != whole

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +101,14 @@ def test_a_calibration_opens(stored):
 def test_a_capture_opens(stored):
     assert stored("verify", "--target", "capture.npz", "--device", "a100").status == 0
     assert stored("verify", "--target", "capture.npz", "--device", "v100").status == 1
+
+
+def test_a_kit_comes_back(stored, monkeypatch):
+    main = runpy.run_path("kit/run.py")["main"]
+    main.__globals__["multiply"] = lambda a, b, c, *_: tw.matmul(a, b, c, "a100:dtype=fp16", threads=1)
+    monkeypatch.setattr(sys, "argv", ["run.py", "cpu"])
+    main()
+    assert stored("verify", "--target", "kit/results.npz", "--device", "a100").status == 0
 
 
 def test_saved_inputs_open(stored):

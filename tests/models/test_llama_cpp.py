@@ -82,10 +82,12 @@ def test_the_logits_are_the_matmul_of_the_saved_inputs(files, tmp_path, kind, dt
 
 
 def test_weights_are_converted_once(files, monkeypatch):
-    from tiletwin._models.arithmetic import Arithmetic
+    from tiletwin._models import weights
 
-    shapes, prepare = [], Arithmetic.prepare
-    monkeypatch.setattr(Arithmetic, "prepare", lambda unit, b: shapes.append(b.shape) or prepare(unit, b))
+    shapes = []
+    monkeypatch.setattr(
+        weights, "prepare", lambda b, *more, **how: shapes.append(b.shape) or tw.prepare(b, *more, **how)
+    )
     with tw.ggml.Model(files["Q8_0"], "n150") as model:
         model.generate("One", 3)
         model.generate("And another", 3)

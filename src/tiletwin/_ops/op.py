@@ -31,7 +31,7 @@ from tiletwin._ops.options import OpOption
 from tiletwin._parallel import Progress, thread_count
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
-_CONTRACT = """
+CONTRACT = """
 
 `device` is a name such as "h100:dtype=bf16", or a `Device`, and `settings` override its settings. `threads` defaults to
 every core, and `progress` is called with the fraction done.{client}
@@ -175,13 +175,17 @@ class Op:
             wide = {key: np.asarray(x, np.float64) if is_data(key, x) else x for key, x in arguments.items()}
             return np.asarray(self.formula(**wide))
 
+    @property
+    def description(self) -> str:
+        meanings = "".join(f"\n- `{name}`: {option.meaning}" for name, option in self.options.items())
+        return "\n".join(filter(None, (inspect.getdoc(self.formula), meanings)))
+
     def _named(self, function: Any, module: str, doc: str, more: Sequence[inspect.Parameter] = ()) -> Any:
         """`help` then shows the op's real parameters."""
         own = [item.replace(annotation=item.empty) for item in self._parameters.values()]
-        meanings = "".join(f"\n`{name}`: {option.meaning}" for name, option in self.options.items())
         function.__name__ = function.__qualname__ = self.name
         function.__module__, function.__signature__ = module, inspect.Signature([*own, *more])
-        function.__doc__ = "\n".join(filter(None, (inspect.getdoc(self.formula), meanings))) + doc
+        function.__doc__ = self.description + doc
         return function
 
     @cached_property
@@ -216,7 +220,7 @@ class Op:
         more = [inspect.Parameter("device", _KEYWORD), *(inspect.Parameter(key, _KEYWORD, default=None) for key in how)]
         more.append(inspect.Parameter("settings", inspect.Parameter.VAR_KEYWORD))
         client = " `client` is a Dask client to run on instead." * self.spreads
-        function: OpFunction = self._named(predict, "tiletwin", _CONTRACT.format(client=client), more)
+        function: OpFunction = self._named(predict, "tiletwin", CONTRACT.format(client=client), more)
         return function
 
 
