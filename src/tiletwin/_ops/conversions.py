@@ -33,7 +33,8 @@ def quantize(x: object, dtype: object, axis: int = -1, *, rounding: str = "neare
     """Split `x` into unscaled elements and block scales, both float32, for `matmul` and its `scale_a`.
 
     `dtype` is mxfp8, mxfp8_e5m2, mxfp6, mxfp6_e3m2, mxfp4 or nvfp4. Blocks run along `axis`, which is -1 for
-    a and -2 for b. Elements saturate, and a block that holds NaN or infinity gets a NaN scale.
+    a and -2 for b. Elements are rounded by `rounding`, as in `cast`, and saturate. A block that holds NaN or
+    infinity gets a NaN scale.
     """
     values, fmt = as_array(x, "x"), blocks.BLOCK_FORMATS.get(spelling(dtype))
     if fmt is None:

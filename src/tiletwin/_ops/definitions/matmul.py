@@ -28,7 +28,7 @@ _ROWS_AT_ONCE = 512
 """Of the reference, because Ctrl-C cannot interrupt one long BLAS call."""
 
 
-class Product(Geometry):
+class MatmulGeometry(Geometry):
     """Each output depends on a row of a, a column of b and an element of c."""
 
     factors, scales = ("a", "b"), ("scale_a", "scale_b")
@@ -90,13 +90,15 @@ def _compute(
 
 
 def _with_scales(device: Device, given: Arguments) -> Device:
-    named = zip(SIDES, Product.factors, Product.scales, strict=True)
+    named = zip(SIDES, MatmulGeometry.factors, MatmulGeometry.scales, strict=True)
     scaled = {side: as_operand(side, given[name], given[scales]) for side, name, scales in named if scales in given}
     return family_of(device).defaults.with_scales(device, scaled) if scaled else device
 
 
 _formula.__name__ = "matmul"  # the public function takes more than an op's: a prepared b, and its device
-_MATMUL = catalogue.add(Op(_formula, Product, _compute, frozenset({"product"}), refine=_with_scales, spreads=True))
+_MATMUL = catalogue.add(
+    Op(_formula, MatmulGeometry, _compute, frozenset({"product"}), refine=_with_scales, spreads=True)
+)
 
 
 def _device(device: DeviceLike | None, settings: dict[str, object]) -> Device:
