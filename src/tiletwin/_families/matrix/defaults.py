@@ -8,14 +8,15 @@ from tiletwin._devices.request import Request, only_accumulates
 from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError, NotModelledError
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, fitting_modes, is_integer, mode_of
-from tiletwin._families.matrix.modes import SWITCHES, Mode, Pair
+from tiletwin._families.matrix.modes import Mode, Pair
+from tiletwin._families.matrix.schedule_settings import SCHEDULE
 from tiletwin._formats.blocks import holds_scales
 from tiletwin._formats.catalogue import BF16, FP32, FP64, TF32, Format
 from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._parallel import ceil_div
 from tiletwin._units.panels import Side
 
-MATMUL_ONLY = ("accumulate", "instruction", "c_dtype", "promote_every", "split_k", "partial_dtype", *SWITCHES)
+MATMUL_ONLY = ("accumulate", "instruction", "c_dtype", "c_after_sum", *SCHEDULE)
 """The settings that mean nothing to a vector op."""
 _BIAS = Evidence("document", "the bias joins the fp32 sum, as in cuBLASLt's epilogue")
 
@@ -52,12 +53,14 @@ def resolved(device: MatrixDevice, own: Pair = (BF16, BF16)) -> MatrixDevice:
         scale_block=mode.scale_block,
     )
     summed_in = FP32 if device.promote_every else mode.accumulate
+    out_dtype = device.out_dtype or summed_in
+    stored = out_dtype if device.split_merge else summed_in
     usual_rounding = "truncate" if device.dtype in ("tf32", TF32X3) else "nearest"
     return device.replace(
         instruction=mode.instruction if mode_of(device) == mode else f"{mode.instruction}.k{mode.k}",
         input_rounding=None if summed_in.is_integer else device.input_rounding or usual_rounding,
-        partial_dtype=device.partial_dtype or (summed_in if device.split_k else None),
-        out_dtype=device.out_dtype or summed_in,
+        partial_dtype=device.partial_dtype or (stored if device.split_k else None),
+        out_dtype=out_dtype,
     )
 
 

@@ -15,6 +15,8 @@ from tiletwin._errors import DeviceError, NotModelledError, unknown
 from tiletwin._families.matrix.kernel_settings import KernelSettings
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._families.matrix.modes import SWITCHES, MatrixChip, Mode, Pair
+from tiletwin._families.matrix.schedule_settings import SCHEDULE, ScheduleSettings
+from tiletwin._families.matrix.shader_cores import FMA, core_modes
 from tiletwin._formats.blocks import BLOCK_FORMATS
 from tiletwin._formats.catalogue import (
     FP64,
@@ -33,7 +35,7 @@ from tiletwin._formats.catalogue import (
 
 TF32X3 = "tf32x3"
 MOST_LANES = 4096
-_FOR_FLOATS = ("input_rounding", "saturate", "promote_every", "split_k")
+_FOR_FLOATS = ("input_rounding", "saturate", "c_after_sum", *SCHEDULE)
 
 
 def _operand_format(value: object) -> str:
@@ -72,14 +74,14 @@ def element_format(operand_format: str) -> Format:
 
 
 @dataclass(frozen=True, repr=False)
-class MatrixDevice(KernelSettings):
+class MatrixDevice(KernelSettings, ScheduleSettings):
     _family = "matrix"
     _chip: MatrixChip
     preset: str | None = setting(*preset_setting(_family))
     kernel: str | None = setting(word, "A library's own kernel for the op, in place of tiletwin's plain steps.")
     dtype: str | None = setting(pair_of(_operand_format), "The operands' format, or a pair such as e4m3/e5m2.")
     accumulate: str | None = setting(_sum_format, "The accumulator's format.")
-    instruction: str | None = setting(str, "A family such as wgmma, or a whole mnemonic.")
+    instruction: str | None = setting(str, "A family such as wgmma, a whole mnemonic, or fma for ordinary cores.")
     c_dtype: str | None = setting(_format, "The format of c, where it differs from the accumulator's.")
     scale_dtype: str | None = setting(
         lambda value: find_format(value, SCALE_FORMATS).name, "The block scales' format: ue8m0 or ue4m3."
@@ -95,9 +97,6 @@ class MatrixDevice(KernelSettings):
     wave_size: int | None = setting(
         SWITCHES["wave_size"], "32 or 64, which orders K on RDNA4. The default is in order."
     )
-    promote_every: int | None = setting(count, "Move the accumulator into an fp32 sum after this many products.")
-    split_k: int | None = setting(count, "Cut K into this many slices, and add their results in order.")
-    partial_dtype: str | None = setting(_format, "The format in which split_k's slices are stored.")
     sum_lanes: int | None = setting(
         _lanes, "A vector op's sum: this many lanes take items in turn, and are then halved."
     )
@@ -116,7 +115,7 @@ class MatrixDevice(KernelSettings):
     def _schedule_evidence(self) -> Evidence | None:
         schedules = {
             "split_k": self.split_k not in (None, 1),
-            "promote_every": self.promote_every,
+            **{key: getattr(self, key) for key in ("promote_every", "short_first", "k_lanes", "c_after_sum")},
             TF32X3: self.dtype == TF32X3,
         }
         named = " and ".join(name for name, is_used in schedules.items() if is_used)
@@ -132,8 +131,9 @@ class MatrixDevice(KernelSettings):
             self._adopt({"scale_dtype": block.scale.name, "scale_block": block.block}, "dtype")
         if operands and self.dtype != TF32X3 and TF32X3 in operands:
             raise NotModelledError(f"{TF32X3} splits both operands, so it cannot be one of a pair.")
-        if self.partial_dtype and not self.split_k:
-            raise DeviceError("partial_dtype is the format of split_k's partial sums, so it needs split_k.")
+        self._check_schedule()
+        if self.scale_dtype and (self.k_lanes or self.short_first or (self.split_step or 64) % 64):
+            raise NotModelledError("Block scales take no k_lanes or short_first, and a split_step of whole 64s.")
         if self.dtype == "fp32" and not self.promote_every:
             return  # every GPU runs the vector ops in fp32, so only a matmul can object
         modes = fitting_modes(self)
@@ -170,10 +170,17 @@ def _inputs(device: MatrixDevice) -> Pair | None:
     return element_format(a), element_format(b)
 
 
+def has_unit_for(device: MatrixDevice, fmt: Format) -> bool:
+    return any(fmt in mode.inputs for mode in device._chip.modes)
+
+
 @functools.lru_cache(maxsize=4096)
 def fitting_modes(device: MatrixDevice) -> tuple[Mode, ...]:
     """The chip's modes that agree with every setting made, or an error that names the one that fails."""
-    modes = device._chip.modes
+    modes, inputs = device._chip.modes, _inputs(device)
+    is_wide = device.dtype in ("fp32", "fp64") and not has_unit_for(device, element_format(device.dtype))
+    if is_wide or (device.instruction or "").startswith(FMA):
+        modes += core_modes(device._chip)
     met: list[str] = []
 
     def narrow(key: str, wanted: object, offers: Callable[[Mode], Iterable[object]]) -> None:
@@ -191,7 +198,6 @@ def fitting_modes(device: MatrixDevice) -> tuple[Mode, ...]:
         modes = fitting
         met.append(f"{key}={wanted}")
 
-    inputs = _inputs(device)
     narrow("dtype", inputs and join_pair(*inputs), lambda mode: (join_pair(*pair) for pair in mode.pairs))
     if device.instruction:
         instruction = parse_instruction(device.instruction)

@@ -1,39 +1,31 @@
 """What `diagnose` searches on these chips, and how far rounding there can go."""
 
-from tiletwin._devices.settings import Change, crossed, each
+from tiletwin._devices.settings import crossed, each
 from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
 from tiletwin._families.matrix.kernels.suspects import launches
 from tiletwin._families.matrix.modes import SWITCHES
+from tiletwin._families.matrix.schedule_suspects import schedules
 from tiletwin._formats.catalogue import E4M3, E5M2, UNIT_FORMATS, Format, find_format
 from tiletwin._formats.tile_formats import TileFormat
 from tiletwin._ops.family import Suspects
 from tiletwin._ops.op_call import OpCall
-from tiletwin._parallel import ceil_div
 
 NARROW_OUTPUTS: tuple[TileFormat, ...] = (E5M2, E4M3)
 HAS_INFINITIES = True
 
 _NEW_FORMAT = dict.fromkeys(("accumulate", "instruction", "input_rounding"))
+_OTHER_CASTS = [
+    *crossed([{"dtype": "tf32"}], each("input_rounding", ("nearest", "nearest_away"))),
+    {"dtype": "tf32x3", "unstaged": True},
+]
 _LONGEST_SCALE_BLOCK = 32
-
-
-def _schedules(depth: int, k: int) -> list[Change]:
-    splits = [count for count in (*range(2, 17), 24, 32, 64, 128) if count <= ceil_div(depth, k)]
-    promotions = each("promote_every", (every for every in (16, 32, 64, 128, 256, 512, 1024) if every < depth))
-    schedules = [
-        {},
-        *promotions,
-        *crossed(each("split_k", splits), each("partial_dtype", (None, "fp32", "bf16", "fp16"))),
-        *crossed(each("split_k", (count for count in splits if count in (2, 3, 4, 8))), promotions),
-    ]
-    return crossed([dict.fromkeys(("split_k", "partial_dtype", "promote_every"))], schedules)
 
 
 def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
     inputs = [*each("input_rounding", ("nearest", "truncate", "nearest_away")), {"saturate": not device.saturate}]
     if device.scale_dtype is None:
         formats = each("dtype", ("tf32", "tf32x3", "bf16", "fp16", "fp32"))
-        inputs += [*crossed([_NEW_FORMAT], formats), _NEW_FORMAT | {"dtype": "tf32", "input_rounding": "nearest"}]
+        inputs += [*crossed([_NEW_FORMAT], formats), *crossed([_NEW_FORMAT], _OTHER_CASTS)]
     if not call.geometry.factors:
         return Suspects(inputs, [{}], launches(call, device))
     modes = fitting_modes(device.replace(accumulate=None, instruction=None, **dict.fromkeys(SWITCHES)))
@@ -50,7 +42,7 @@ def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
         for x in distinct.values()
         if x.c_format == x.accumulate and (x.scale is None) == (device.scale_dtype is None)
     ]
-    return Suspects(inputs, units, _schedules(call.depth, min(mode.k for mode in modes)))
+    return Suspects(inputs, units, schedules(call, device, min(mode.k for mode in modes)))
 
 
 def accumulator(device: MatrixDevice) -> Format:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,16 +15,20 @@ from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, mode_of
+from tiletwin._families.matrix.schedules import GAP, KOrder, gathered, merged, slices_of
 from tiletwin._formats.blocks import BLOCK_FORMATS, holds_scales, quantize, spread
 from tiletwin._formats.cast import cast, widen
 from tiletwin._formats.catalogue import FP32, FP64, TF32, Format, find_format
 from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._ops.stages import is_observed, note, rounding
-from tiletwin._parallel import ceil_div, spans
+from tiletwin._parallel import ceil_div
 from tiletwin._units.matrix.kernels.multiply import multiply
 from tiletwin._units.matrix.packing import pack, packed_type
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import PANEL, Packed, Side
+
+_STAGED_TILE = 16
+"""The K of a tile in CUTLASS's own example of 3xTF32."""
 
 
 class MatrixEngine(Engine):
@@ -39,6 +45,7 @@ class MatrixEngine(Engine):
             exact_round=covers(exact, "accumulate.round"),
         )
         self.unit = replace(self.first_unit, c_format=self.first_unit.accumulate)
+        self.is_fp64 = self.unit.accumulate == FP64
         self.rounding = device.input_rounding or "nearest"
         self.output = find_format(device.out_dtype)
         self.depth_step = self.unit.k
@@ -49,6 +56,27 @@ class MatrixEngine(Engine):
         self.total_type = (FP64 if covers(exact, "spill.partial") else self.unit.accumulate).carrier
         self.sum_type = np.result_type(self.acc_type, self.total_type)
         self.layout = self.operand_formats, self.unit, self.rounding, device.saturate, exact
+        k = self.unit.k
+        self.depth: int | None = None
+        self.order = KOrder(
+            k,
+            device.split_k or 1,
+            device.split_step or k,
+            device.short_first or 1,
+            device.k_lanes or 1,
+            device.lane_run,
+        )
+        is_staged = self.expansion > 1 and not (device.unstaged or device.promote_every)
+        # CUTLASS empties its accumulator after each tile's first instruction, not after its last.
+        self.promotion = ceil_div(_STAGED_TILE, k) * k if is_staged else device.promote_every
+        self.first_promotion = k if is_staged else device.promote_every
+
+    def for_depth(self, depth: int) -> MatrixEngine:
+        if self.order.keeps_instructions:
+            return self
+        engine = copy.copy(self)
+        engine.depth = depth
+        return engine
 
     def transposed(self) -> MatrixEngine:
         return MatrixEngine(self.device, swapped=not self.swapped)
@@ -111,20 +139,26 @@ class MatrixEngine(Engine):
         return np.stack(by_instruction, axis + 1).reshape(*before, -1, *after)
 
     def run(self, a: Packed, b: Packed, c: Array | None) -> Array:
-        device, step, saturate = self.device, self.unit.k * self.expansion, bool(self.device.saturate)
-        slice_depth = max(ceil_div(a.depth // step, device.split_k or 1), 1) * step
-        total: Array | None = None
+        device, total = self.device, None
+        first, last = (None, c) if device.c_after_sum else (c, None)
         with np.errstate(all="ignore"):
-            for span in spans(a.depth, slice_depth) or [slice(0, 0)]:
-                part = self._run_slice(a, b, span, c if total is None else None)
-                if device.partial_dtype:
-                    if not covers(self.exact, "spill.partial"):
-                        part = cast(part, find_format(device.partial_dtype), saturate=saturate)
-                    part = part.astype(self.total_type, copy=False)
-                    part = note("spill.partial", part if total is None else total + part)
+            for where in slices_of(self.order, self.depth or a.depth // self.expansion):
+                part = self._run_slice(a, b, where, first if total is None else None)
+                if device.split_merge == "running":
+                    part = note("spill.partial", self._stored(part if total is None else total + part))
+                elif device.partial_dtype:
+                    part = note("spill.partial", self._stored(part) if total is None else total + self._stored(part))
                 total = part
-        assert total is not None
+            assert total is not None
+            if last is not None:
+                addend = rounding(self.exact, "input.c", last, lambda x: cast(x, FP64 if self.is_fp64 else FP32))
+                total = note("accumulate.round", (total + addend).astype(self.sum_type))
         return total
+
+    def _stored(self, sums: Array) -> Array:
+        if not covers(self.exact, "spill.partial"):
+            sums = cast(sums, find_format(self.device.partial_dtype), saturate=bool(self.device.saturate))
+        return sums.astype(self.total_type, copy=False)
 
     def finish(self, sums: Array) -> Array:
         saturate = bool(self.device.saturate)
@@ -132,39 +166,61 @@ class MatrixEngine(Engine):
             rounding(self.exact, "output", sums, lambda x: cast(x, self.output, saturate=saturate))
         )
 
-    def _run_slice(self, a: Packed, b: Packed, span: slice, c: Array | None) -> Array:
-        every = self.device.promote_every
+    def _run_slice(self, a: Packed, b: Packed, where: slice | Array, c: Array | None) -> Array:
+        if isinstance(where, slice):
+            span = slice(where.start * self.expansion, where.stop * self.expansion)
+            return self._run_chain(a.along_k(span), b.along_k(span), c, where.start)
+        k, lanes = self.unit.k, len(where)
+        by_instruction = where.reshape(lanes, -1, 1, k)
+        packed = (by_instruction // k * self.expansion + np.arange(self.expansion)[:, None]) * k + by_instruction % k
+        positions = np.where(by_instruction == GAP, GAP, packed).reshape(lanes, -1)
+        has_exponents = self.unit.rule.reads_exponents(self.unit)
+        sums = self._run_chain(
+            gathered(0, a, positions, self.unit.rule.padding, has_exponents),
+            gathered(1, b, positions, 0, has_exponents),
+            c,
+            None,
+        )
+        if lanes == 1:
+            return sums
+        by_lane = sums.reshape(lanes, -1, *sums.shape[1:]).astype(self.total_type, copy=False)
+        return note("spill.partial", merged(by_lane, self.device.lane_merge))
+
+    def _run_chain(self, a: Packed, b: Packed, c: Array | None, origin: int | None) -> Array:
+        """One accumulator for each output. c starts the first batches. `origin` is the first k, if K is in order."""
+        every, depth = self.promotion, a.depth
         shape = (*a.values.shape[:2], b.values.shape[1] * PANEL)
         c_format: Format = FP32 if every else self.first_unit.c_format
         total = np.zeros(shape, self.total_type if every else self.acc_type)
         if c is not None:
             if not every:
                 self.unit.require_known_c(c)
-            total[...] = rounding(self.exact, "input.c", c, lambda x: cast(x, c_format))
-        if every:
-            for start in range(span.start, span.stop, every * self.expansion):
+            total[: len(c)] = rounding(self.exact, "input.c", c, lambda x: cast(x, c_format))
+        if every and self.first_promotion:
+            cuts = range(self.first_promotion * self.expansion, depth, every * self.expansion)
+            for start, stop in pairwise((0, *cuts, depth)):
                 acc = np.zeros(shape, self.acc_type)
-                self._accumulate(self.unit, a, b, slice(start, min(start + every * self.expansion, span.stop)), acc)
+                self._accumulate(self.unit, a, b, slice(start, stop), acc, origin)
                 total += acc
                 note("spill.partial", total)
         elif self.first_unit != self.unit:  # only the first instruction reads c in its narrower format
-            second = min(span.start + self.unit.k, span.stop)
-            self._accumulate(self.first_unit, a, b, slice(span.start, second), total)
-            self._accumulate(self.unit, a, b, slice(second, span.stop), total)
+            second = min(self.unit.k, depth)
+            self._accumulate(self.first_unit, a, b, slice(0, second), total, origin)
+            self._accumulate(self.unit, a, b, slice(second, depth), total, origin)
         else:
-            self._accumulate(self.unit, a, b, span, total)
+            self._accumulate(self.unit, a, b, slice(0, depth), total, origin)
         return total
 
-    def _accumulate(self, unit: Unit, a: Packed, b: Packed, span: slice, acc: Array) -> None:
+    def _accumulate(self, unit: Unit, a: Packed, b: Packed, span: slice, acc: Array, origin: int | None) -> None:
         if not is_observed():
             multiply(unit, a.along_k(span), b.along_k(span), acc)
             return
         for start in range(span.start, span.stop, unit.k):
             step = slice(start, start + unit.k)
             multiply(unit, a.along_k(step), b.along_k(step), acc)
-            first = start // (unit.k * self.expansion) * unit.k
+            first = (origin or 0) + start // (unit.k * self.expansion) * unit.k
             for stage in ("accumulate.align", "accumulate.round")[not unit.aligns :]:
-                note(stage, acc, slice(first, first + unit.k))
+                note(stage, acc, None if origin is None else slice(first, first + unit.k))
 
     def _with_chip_nan(self, result: Array) -> Array:
         """The host's arithmetic leaves any payload and sign, so write the chip's own."""

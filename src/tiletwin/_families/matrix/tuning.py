@@ -2,6 +2,7 @@
 
 from tiletwin._devices.settings import Change, crossed, each, split_pair
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format
+from tiletwin._families.matrix.shader_cores import core_modes
 from tiletwin._ops.op_call import OpCall
 
 # Four and six bits are of use only under block scales. PyTorch refuses a product of two e5m2 operands.
@@ -15,8 +16,9 @@ def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
         return each("dtype", (name for name in ("bf16", "fp16", "fp32") if name in (*plain, "fp32")))
     scaled = ["mxfp4", "nvfp4", "mxfp8"] * any(mode.scale for mode in modes)
     mixed = [f"{fmt}/{other}" for fmt, other in (("e5m2", "e4m3"), ("e5m2fnuz", "e4m3fnuz")) if other in plain]
+    on_cores = ["fp32"] * bool(core_modes(device._chip))
     changes = []
-    for name in dict.fromkeys([*scaled, *plain, *mixed, *[TF32X3] * ("tf32" in plain)]):
+    for name in dict.fromkeys([*scaled, *plain, *mixed, *[TF32X3] * ("tf32" in plain), *on_cores]):
         if name in ("bf16", "fp16"):
             extras = [*each("out_dtype", (name, "fp32")), {"accumulate": "fp16"}]
         elif element_format(split_pair(name)[0]).storage.itemsize == 1:

@@ -43,6 +43,10 @@ class Engine(ABC):
     layout: Hashable
     """Engines with equal layouts pack b alike."""
 
+    def for_depth(self, depth: int) -> Engine:
+        """The engine for this K, which packing's zeros would hide from a schedule."""
+        return self
+
     def admit(self, side: Side, operand: Matrices) -> Matrices:
         """Check a whole operand, and do what cannot be done piece by piece."""
         return operand

@@ -128,6 +128,7 @@ def multiply_all(
         c = None if c is None else c.swapaxes(1, 2)
         return multiply_all(transposed, a, b, c, rows, finished, threads, progress).swapaxes(1, 2)
 
+    engine = engine.for_depth(depth)
     result = np.empty((batches, rows, columns), engine.result_type if finished else engine.sum_type)
     if not result.size:
         return result

@@ -4,14 +4,14 @@ from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.presets import Choice, Preset
 from tiletwin._devices.request import Request
 from tiletwin._families.matrix.device import MatrixDevice
-from tiletwin._families.matrix.presets.pytorch import attention, vector
+from tiletwin._families.matrix.presets.pytorch import attention, cublas, vector
 
 
 def _choose(device: MatrixDevice, request: Request) -> Choice:
     if request.op == "attention":
         return attention.choose(device, request)
     if "product" in request.steps:
-        return Choice({}, vector.unmodelled("cuBLAS's choice of kernel"))
+        return cublas.choose(device, request)
     return vector.choose(device, request)
 
 
