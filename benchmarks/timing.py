@@ -1,4 +1,4 @@
-"""The CPU time of one estimate and of one plan search, also as a ratio to a plain Python loop in the same run."""
+"""The CPU time of an estimate, a whole model and a plan search, also as a ratio to a Python loop in the same run."""
 
 import functools
 import time
@@ -7,9 +7,6 @@ import timeit
 import harness
 
 import tiletwin as tw
-from tiletwin._timing.calibration import shipped
-from tiletwin._timing.planning.request import read_space
-from tiletwin._timing.planning.search import PlanSearch
 
 CALLS = 500
 ESTIMATES = {
@@ -21,8 +18,13 @@ ESTIMATES = {
         {"m": 512, "k": 1024, "n": 1024, "grid": (8, 8), "memory": ("L1", "DRAM", "L1"), "plan": "tuned"},
     ),
     "p150 matmul, blocks cut": ("matmul", "p150", {"m": 20480, "k": 26624, "n": 26624}),
+    "h100 attention": ("attention", "h100", {"heads": 32, "kv_heads": 8, "head_dim": 128, "queries": 1, "keys": 2048}),
     "ipu21 gelu": ("gelu", "ipu21", {"rows": 1, "cols": 2208}),
     "ipu21 gemm": ("gemm_packed_out", "ipu21", {"rows": 128, "cols": 64, "k": 64, "revision": "0913"}),
+}
+MIXTRAL = {
+    **{"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 32000},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2},
 }
 
 
@@ -35,7 +37,7 @@ def best(function, calls, repeats):
 
 
 def plan_siglip(dtype, batch):
-    return PlanSearch(read_space("siglip", tw.device("ipu21", dtype=dtype), {"batch": batch}, shipped()), 5)
+    return tw.plan("siglip", batch=batch, dtype=dtype, device="ipu21")
 
 
 def main():
@@ -49,6 +51,7 @@ def main():
         )
         for name, (kernel, device, keywords) in ESTIMATES.items()
     }
+    cases["model, seconds: Mixtral on h200"] = (lambda: tw.estimate_model(MIXTRAL, batch=8, device="h200"), 1, 1, 1)
     for dtype in ("fp16", "fp8"):
         for batch in (1, 2, 4):
             cases[f"plan, seconds: SigLIP {dtype}, batch {batch}"] = (

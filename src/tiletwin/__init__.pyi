@@ -77,6 +77,9 @@ from ._probing.fit import Probed as Probed, probe as probe
 from ._probing.verify import Verification as Verification, verify as verify
 from ._scoring.compare import compare as compare
 from ._scoring.score import Score as Score
+from ._timing.audit import Audit as Audit, audit as audit
 from ._timing.estimate import Estimate as Estimate, estimate as estimate
+from ._timing.language.estimate import ModelEstimate as ModelEstimate, estimate_model as estimate_model
+from ._timing.planning.plan import Planning as Planning, plan as plan
 
 __version__: str

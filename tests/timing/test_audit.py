@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import tiletwin as tw
-from tiletwin._timing import measuring
+from tiletwin._timing.gpu import measuring
 
 from support import shared
 
@@ -112,9 +112,9 @@ def test_bad_tables_are_refused_with_the_cause(cli, text, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format_version = 1", "format_version = 2", "Upgrade"),
-        ("parameters.call = ", "parameters.call = -", "must be from"),
-        ("parameters.call", "parameters.cal", "exactly these parameters"),
+        ("format_version = 2", "format_version = 3", "Upgrade"),
+        ("\ncall = ", "\ncall = -", "must be from"),
+        ("\ncall", "\ncal", "exactly these parameters"),
         ("ipu21/gelu/", "ipu21/gleu/", "Unknown family"),
         ("\nversion = 1", "", "'version' is missing"),
         ("[family", "family", "not a calibration"),
@@ -125,6 +125,75 @@ def test_a_damaged_calibration_is_refused(cli, old, new, message):
     Path("bad.toml").write_text(Path("v1.toml").read_text().replace(old, new))
     with pytest.raises(tw.InputError, match=message):
         tw.estimate("gelu", cols=96, device="ipu21", calibration="bad.toml")
+
+
+OLD_CALIBRATION = """format_version = 1
+version = 3
+[family."ipu21/pack/0922"]
+rows = 2
+mean_error = 0.0
+median_error = 0.0
+parameters = {call = 280, single_panel_bundles = 24, panel_bundles = 82, load_bundles = 2, transpose_bundles = 8, \
+tail_bundles = 16, zero_bundles = 6}
+[family."ipu21/unpack/0922"]
+parameters = {call = 300, guard_bundles = 13, step_bundles = 15}
+"""
+
+
+def test_a_calibration_of_version_1_keeps_its_prices():
+    Path("old.toml").write_text(OLD_CALIBRATION)
+    narrow, wide = (
+        tw.estimate("pack", rows=rows, cols=cols, dtype="f8", device="ipu21", calibration="old.toml")
+        for rows, cols in ((73, 32), (53, 192))
+    )
+    assert narrow.cycles == pytest.approx(280 + 13 * 6 * (24 + 4 * 2))
+    assert wide.cycles == pytest.approx(280 + 9 * 6 * 6 * (82 + 4 * 2))
+    assert wide.error is None
+    shape = {"matrices": 2, "rows": 31, "cols": 65, "padded_rows": 32, "padded_cols": 66}
+    unpacked = tw.estimate("unpack", **shape, device="ipu21", calibration="old.toml")
+    assert unpacked.cycles == pytest.approx(300 + 6 * 33 * 6 * (15 + 13))
+
+
+def test_the_function_returns_what_the_command_prints(cli):
+    printed = audit(cli, NEW_GELU, "-d", "ipu21", "--cases", "gelu", "--set", "revision=0913")
+    found = tw.audit("t.csv", device="ipu21", cases="gelu", overrides={"revision": 913})
+    assert printed.out == f"{found!r}\n"
+    assert found.stale == ("ipu21/gelu/0913",)
+
+
+def test_a_card_with_only_a_data_sheet_gets_a_family_of_its_own(cli):
+    rows = [f"rtx4090,{batch},32,128,1,4096,{30 + 140 * batch}\n" for batch in (1, 2, 4, 8, 16)]
+    audit(cli, "device,batch,heads,head_dim,queries,keys,time_us\n" + "".join(rows), "--fit", "mine.toml")
+    shape = {"batch": 12, "heads": 32, "head_dim": 128, "queries": 1, "keys": 4096}
+    found = tw.estimate("attention", **shape, device="rtx4090", calibration="mine.toml")
+    assert found.seconds == pytest.approx(1710e-6, rel=0.03)
+    assert (found.measured_rows, found.transfer_error, found.outside) == (5, None, ())
+
+
+def test_a_batch_column_counts_only_for_a_batched_matmul(cli):
+    def predicted(kernel):
+        found = audit(cli, f"kernel,batch,m,k,n,time_us\n{kernel},64,1,1024,1024,50\n", "-d", "h100", "--json").json
+        return found["families"][0]["worst"][0]["predicted_cycles"], found["ignored_columns"]
+
+    for kernel, batch, ignored in (("matmul", 1, ["batch"]), ("bmm", 64, [])):
+        cycles = tw.estimate("matmul", batch=batch, m=1, k=1024, n=1024, device="h100").cycles
+        assert predicted(kernel) == (pytest.approx(cycles), ignored)
+
+
+def test_whole_plans_are_audited_and_refitted(cli):
+    small = {"m": 60, "k": 256, "n": 512, "tiles": 48}
+    plans = tw.plan("mlp", **small, device="ipu21", trace="2x4x6+2x2x12,batch=3")
+    header = "workload,m,k,n,tiles,plan,cycles\n"
+    rows = [
+        (f'"{plans.trace.priced.plan}"', plans.trace.priced.cycles),
+        ("", plans.plans[0].cycles),
+        ("9x9x9+1x1x1", 9),
+    ]
+    text = header + "".join(f"mlp,60,256,512,48,{plan},{1.25 * cycles}\n" for plan, cycles in rows)
+    found = audit(cli, text, "-d", "ipu21", "--fit", "slow.toml", "--json").json
+    assert (found["stale"], found["families"][0]["bias"]) == (["ipu21/exchange/0906"], pytest.approx(-0.2))
+    assert "needs 729 tiles" in found["unpriced"][0]["reason"]
+    assert tw.plan("mlp", **small, device="ipu21", calibration="slow.toml").plans[0].cycles > 1.1 * rows[1][1]
 
 
 def test_the_plot_names_the_stale_family(cli):

@@ -35,6 +35,18 @@ def test_the_audits_figures_are_reproduced(kernel, keywords, cycles):
     assert found.thinly_measured == (kernel in ("pack", "unpack", "fill"))
 
 
+def test_packs_that_the_fit_did_not_see():
+    """The same audit's other two figures."""
+    assert 20_970 <= ipu("pack", rows=105, cols=256).cycles <= 23_994
+    assert ipu("pack", dtype="f8", rows=56, cols=288).cycles == pytest.approx(48_330, rel=0.06)
+
+
+def test_a_thin_family_claims_no_error():
+    found = ipu("fill", cols=192)
+    assert found.error is None
+    assert "not known" in repr(found)
+
+
 def test_every_ipu_kernel_format_and_variant_has_a_price():
     for name, kernel in KERNELS.items():
         extra = {"k": 64} if "k" in kernel.extents else {"parts": 3} if "parts" in kernel.extents else {}
@@ -105,7 +117,14 @@ def test_table_columns_and_the_short_forms_agree():
         ("h100:dtype=e4m3", 1979),
         ("h100:dtype=fp64", 67),
         ("n150:math_fidelity=HiFi4", 65.6),
-        ("p150:math_fidelity=HiFi4", 180),
+        ("p150:math_fidelity=HiFi4", 152),
+        ("p150:math_fidelity=HiFi4,grid=13x10", 180),
+        ("b200", 2250),
+        ("gb200", 2500),
+        ("l40s", 362),
+        ("rtx-pro-6000", 468),
+        ("rtx4090", 165.2),
+        ("mi250x", 191.5),
     ],
 )
 def test_a_large_matmul_comes_near_the_rated_peak_and_never_past_it(device, peak):
@@ -143,6 +162,15 @@ def test_what_was_not_measured_is_flagged():
     assert "no row has bf16 at HiFi3" in matmul("n150:math_fidelity=HiFi3").outside
 
 
+def test_the_grid_is_the_cards_unless_it_is_set():
+    assert matmul("p150").settings["grid"] == "11x10"
+    older = matmul("p150:grid=13x10")
+    assert (
+        older.cycles == matmul("p150", grid=(13, 10)).cycles == matmul("p150", grid_x=13).cycles < matmul("p150").cycles
+    )
+    assert matmul("p150:grid=13x10", grid="11x10").cycles == matmul("p150").cycles
+
+
 def test_a_host_timer_has_a_larger_fixed_cost():
     assert matmul("a100", 64, 64, 64, timer="llmcompass").seconds > 25e-6 > 5e-6 > matmul("a100", 64, 64, 64).seconds
 
@@ -154,8 +182,7 @@ def test_models_have_about_a_dozen_parameters_at_most():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: matmul("mi300x"), tw.NotModelledError, "No timings of mi300x"),
-        (lambda: matmul("a10"), tw.NotModelledError, "No timings of a10"),
+        (lambda: matmul("custom:dtype=fp16,block=8,align_bits=24"), tw.NotModelledError, r"under \[sheet\]"),
         (lambda: matmul("n300"), tw.NotModelledError, "n150, p150"),
         (lambda: matmul("a100", dtype="fp8"), tw.NotModelledError, "dtype=e4m3"),
         (lambda: matmul("h100", timer="deepbench"), tw.NotModelledError, "aiconfigurator, vidur"),
@@ -166,7 +193,7 @@ def test_models_have_about_a_dozen_parameters_at_most():
         (lambda: matmul("n150", grid=(8, 8), grid_x=4), tw.InputError, "given twice"),
         (lambda: matmul("n150", 16384, memory="L1"), tw.NotModelledError, "bytes of L1"),
         (lambda: matmul("ipu21"), tw.NotModelledError, "tiletwin plan"),
-        (lambda: tw.estimate("gelu", cols=8, device="h100"), tw.NotModelledError, "Choices: matmul"),
+        (lambda: tw.estimate("fft", cols=8, device="h100"), tw.NotModelledError, "Choices: matmul"),
         (lambda: ipu("gleu", cols=8), tw.NotModelledError, "Did you mean gelu"),
         (lambda: ipu("gelu"), tw.InputError, "needs cols"),
         (lambda: ipu("gelu", cols=8, revision="0101"), tw.NotModelledError, "0906a"),

@@ -1,17 +1,18 @@
 import contextlib
 import itertools
+import json
 from pathlib import Path
 
 import pytest
 
 import tiletwin as tw
 from tiletwin._timing.calibration import shipped
-from tiletwin._timing.planning.ipu import Grid
+from tiletwin._timing.ipu.partitions import Grid
 from tiletwin._timing.planning.request import read_space
 from tiletwin._timing.planning.search import PlanSearch, price_plan
 from tiletwin._timing.planning.space import Rejected
-from tiletwin._timing.planning.tensix import Placement
-from tiletwin._timing.tensix_matmul import Blocks
+from tiletwin._timing.tensix.matmul import Blocks
+from tiletwin._timing.tensix.placements import Placement
 
 SMALL = ("plan", "mlp", "m=60", "k=256", "n=512", "tiles=48", "-d", "ipu21")
 
@@ -36,7 +37,9 @@ def every_plan(space, choices):
         ("gemm", "fp16", {"m": 96, "k": 160, "n": 16, "tiles": 20, "budget": 38_500}),
         ("gemm", "fp8", {"m": 50, "k": 900, "n": 100, "tiles": 24, "input": "device"}),
         ("mlp", "fp16", {"m": 5, "k": 200, "n": 300, "tiles": 8}),
-        ("mlp", "fp8", {"m": 30, "k": 100, "n": 200, "tiles": 6, "budget": 58_000}),
+        ("mlp", "fp8", {"m": 30, "k": 100, "n": 200, "tiles": 6, "budget": 58_000, "layout": "panels"}),
+        ("mlp", "fp8", {"m": 30, "k": 100, "n": 200, "tiles": 6}),
+        ("mlp", "fp16", {"m": 5, "k": 200, "n": 300, "tiles": 8, "layout": "rows"}),
     ],
 )
 def test_the_ipu_search_equals_exhaustive_enumeration(workload, dtype, keywords):
@@ -80,6 +83,61 @@ def test_a_tensix_plan_costs_what_estimate_says():
 def test_siglip_stays_above_the_matrix_units_floor():
     best = PlanSearch(space_of("siglip", "ipu21", batch=2), 1).plans[0]
     assert 2 * 76_735 < best.phases["up: gemm"] + best.phases["down: gemm"] < best.cycles < 2 * 172_158
+
+
+# The audit of osmarks/ipu-stack, 22 September 2026: its two plans at batch 2, and the prices that it found stale.
+AUDITED = {"28x13x4+18x3x27": 333_738, "26x14x4+14x6x17": 350_886}
+STALE = """kernel,dtype,matrices,rows,cols,padded_rows,padded_cols,cycles
+pack,f8,1,53,192,,,101771
+pack,f8,1,73,32,,,23371
+unpack,f16,2,31,65,32,66,18720
+fill,u64,1,1,192,,,43
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("batch", "cycles"), [(1, 200_514), (4, 571_104)])
+def test_fp8_totals_are_those_of_the_audit(batch, cycles):
+    assert tw.plan("siglip", batch=batch, device="ipu21:dtype=fp8").plans[0].cycles == pytest.approx(cycles, rel=0.15)
+
+
+def test_the_audits_two_plans_are_ranked_and_stale_prices_choose_another(cli):
+    Path("stale.csv").write_text(STALE)
+    tw.audit("stale.csv", device="ipu21", fit="stale.toml")
+    found = tw.plan("siglip", batch=2, device="ipu21:dtype=fp8", trace=list(AUDITED), against="stale.toml")
+    assert [trace.priced.cycles for trace in found.traces] == pytest.approx(list(AUDITED.values()), rel=0.15)
+    assert found.plans[0].cycles == pytest.approx(333_738, rel=0.15)
+    assert sum(found.differences.values()) > 0
+    assert next(iter(found.differences)) == "down: pack"
+    assert {"pack", "unpack", "fill"} <= {name.split(": ")[1] for name in found.plans[0].phases}
+    assert found.change.predicted_gain > found.error
+    assert "differs by" in str(found)
+
+
+def test_the_error_is_that_of_the_format():
+    def error(**keywords):
+        return tw.plan("gemm", m=8, k=64, n=64, tiles=4, device="ipu21", **keywords).error
+
+    assert error() != error(dtype="fp8") > 0
+    assert error(dtype="fp8", layout="panels") is error(layout="rows") is None
+
+
+def test_a_plan_uses_the_devices_grid():
+    def best(device, **keywords):
+        return tw.plan("gemm", m=640, k=512, n=4576, device=device, **keywords).plans[0]
+
+    assert best("p150") == best("p150", grid="11x10") != best("p150:grid=13x10") == best("p150", grid="13x10")
+
+
+def test_the_perfetto_trace_lays_the_phases_end_to_end(cli):
+    plans = cli(*SMALL, "--top", "2", "--perfetto", "plans.json", "--json").json["plans"]
+    events = json.loads(Path("plans.json").read_text())["traceEvents"]
+    for thread, plan in enumerate(plans, 1):
+        slices = [event for event in events if (event["ph"], event["tid"]) == ("X", thread)]
+        assert [event["name"] for event in slices] == list(plan["phases"])
+        ends = [event["ts"] + event["dur"] for event in slices]
+        assert [event["ts"] for event in slices] == [0, *ends[:-1]]
+        assert ends[-1] == round(plan["cycles"])
 
 
 def test_close_plans_are_ties(cli):

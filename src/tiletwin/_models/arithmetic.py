@@ -14,6 +14,7 @@ from tiletwin._models.overrides import Site
 from tiletwin._ops.catalogue import every_op
 from tiletwin._ops.composer import Composer
 from tiletwin._ops.definitions.attention import for_each_head, weighed
+from tiletwin._timing.estimate import product_extents
 
 
 def is_bf16(device: Device) -> bool:
@@ -43,8 +44,7 @@ class Arithmetic(Composer):
         if self.saves_inputs:
             self.ledger.save(self.site, op, arguments, self.device if "product" in op.steps else self.vectors)
         if "product" in op.steps and (geometry := op.geometry(arguments)).factors:
-            batches, rows, columns = geometry.shape
-            self.ledger.matmuls[device, batches * rows, geometry.depth, columns] += 1  # a batch counts as more rows
+            self.ledger.matmuls[device, *product_extents(geometry)] += 1
 
     def follow(self, name: str, product: Array, other: Array | float | None = None) -> Array:
         if not self.takes_vector_ops:  # it is then part of the matmul's kernel, and no op of its own

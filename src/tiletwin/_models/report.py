@@ -9,8 +9,8 @@ from tiletwin._records import Record
 from tiletwin._tables import Block, Table, duration
 from tiletwin._timing.estimate import estimate
 
-MatmulKind = tuple[Device, int, int, int]
-"""A device, then m, k and n."""
+MatmulKind = tuple[Device, int, int, int, int]
+"""A device, then the batch, m, k and n."""
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ class RunReport(Record):
 
 def predict_time(matmuls: Mapping[MatmulKind, int]) -> MatmulTime:
     calls, seconds, outside = sum(matmuls.values()), 0.0, 0
-    for (device, m, k, n), count in matmuls.items():
+    for (device, batch, m, k, n), count in matmuls.items():
         try:
-            cost = estimate("matmul", m=m, k=k, n=n, device=device)
+            cost = estimate("matmul", batch=batch, m=m, k=k, n=n, device=device)
         except TiletwinError as error:
             return MatmulTime(None, calls, 0, str(error))
         seconds += count * cost.seconds

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 import os
 import re
@@ -13,15 +12,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import tomli_w
+
 from tiletwin._devices.settings import word
 from tiletwin._errors import DeviceError, InputError, NotModelledError, unknown
+from tiletwin._timing.migration import from_version_1
 from tiletwin._timing.model import CostModel, Job, Parameters
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("fitted.toml")
 THIN_BELOW = 4
 _LARGEST_FILE = 2**20
-_SAME_DIE = {"h200": "h100"}
 _REVISION = re.compile(r"(?P<pre>pre)?(?P<date>\d{3,4}|\d{8})(?P<letter>[a-z]?)")
 _REVISION_YEAR = "2026"
 
@@ -65,11 +66,18 @@ class FittedModel:
     median_error: float | None = None
     extents: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     traits: tuple[str, ...] = ()
+    transfer_error: float | None = None
+    """Of this model on a timed card, when it is given another card's parameters and its own data sheet."""
+
+    @property
+    def error(self) -> float | None:
+        """A few rows can be met by luck, or by the choice of where the fit starts, so they tell nothing."""
+        return self.mean_error if self.rows >= THIN_BELOW else None
 
     def outside(self, job: Job) -> tuple[str, ...]:
         """The ways in which a job lies beyond the rows that were fitted."""
         if not self.rows:
-            return (f"{job.model.name} has no timing, so it rests on instruction counts",)
+            return (f"{job.model.name} has no timing, so it rests on published figures",)
         found = [f"no row has {trait}" for trait in job.traits if trait not in self.traits]
         for name, value in job.extents.items():
             low, high = self.extents.get(name, (1, 1))
@@ -77,7 +85,7 @@ class FittedModel:
                 measured = "was not measured" if name not in self.extents else f"was measured from {low} to {high}"
                 found.append(f"{name} is {value}, and {measured}")
         if job.card != self.key.card:
-            found.append(f"{job.card} has no timing, so this is {self.key.card} with more memory bandwidth")
+            found.insert(0, f"{job.card} has no timing, so this is its data sheet with {self.key.card}'s parameters")
         return tuple(found)
 
 
@@ -97,8 +105,6 @@ class Calibration:
     def find(self, card: str, model: CostModel, edition: str | None = None) -> FittedModel:
         """A revision selects the kernel as it stood on that date. The default is the newest."""
         editions = self._editions.get((card, model.name), {})
-        if card in _SAME_DIE and edition not in editions:
-            return self.find(_SAME_DIE[card], model, edition)
         if edition is None:
             family = next(reversed(editions.values()), None)
         elif (family := editions.get(edition)) is None and _REVISION.fullmatch(edition):
@@ -112,6 +118,13 @@ class Calibration:
             )
         return family
 
+    def family_of(self, job: Job) -> FittedModel:
+        timed = not job.stand_in or job.edition in self._editions.get((job.card, job.model.name), {})
+        return self.find(job.card if timed else str(job.stand_in), job.model, job.edition)
+
+    def has(self, card: str, model: CostModel) -> bool:
+        return (card, model.name) in self._editions
+
     def updated(self, families: Iterable[FittedModel], version: int) -> Calibration:
         return Calibration({**self.families, **{family.key: family for family in families}}, version)
 
@@ -120,38 +133,42 @@ class Calibration:
         return [family for key, family in self.families.items() if shipped().families.get(key) != family]
 
 
+def _entry(family: FittedModel) -> dict[str, object]:
+    errors = {name: getattr(family, name) for name in ("mean_error", "median_error", "transfer_error")}
+    return {
+        "rows": family.rows,
+        **{name: round(float(error), 5) for name, error in errors.items() if error is not None},
+        **({"traits": family.traits, "extents": dict(family.extents)} if family.rows else {}),
+        "parameters": {name: float(f"{value:.6g}") for name, value in family.parameters.items()},
+    }
+
+
 def to_toml(families: Iterable[FittedModel], version: int, origin: str) -> str:
-    lines = [f"format_version = {FORMAT_VERSION}", f"version = {version}", f"origin = {json.dumps(origin)}"]
-    for family in families:
-        lines += ["", f'[family."{family.key}"]', f"rows = {family.rows}"]
-        if family.rows:
-            extents = ", ".join(f"{name} = {list(span)}" for name, span in family.extents.items())
-            lines += [f"mean_error = {family.mean_error:.5f}", f"median_error = {family.median_error:.5f}"]
-            lines += [f"extents = {{ {extents} }}", f"traits = {json.dumps(family.traits)}"]
-        lines += [f"parameters.{name} = {value:.6g}" for name, value in family.parameters.items()]
-    return "\n".join(lines) + "\n"
+    entries = {str(family.key): _entry(family) for family in families}
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, "version": version, "origin": origin, "family": entries})
 
 
-def _family(name: str, table: Any, known: Mapping[Key, FittedModel] | None) -> FittedModel:
+def _family(name: str, table: Any, format_version: int, known: Mapping[Key, FittedModel] | None) -> FittedModel:
     key = Key(*name.split("/"))
     parameters = {parameter: float(value) for parameter, value in table["parameters"].items()}
     for parameter, value in parameters.items():
         if not 1e-9 <= value <= 1e12:
             raise InputError(f"{parameter} of {key} must be from 1e-9 to 1e12, not {value}.")
+    if format_version == 1:
+        parameters = from_version_1(key.model, parameters)
     if known is not None:
-        card = _SAME_DIE.get(key.card, key.card)
-        like = next((family for other, family in known.items() if other[:2] == (card, key.model)), None)
+        like = next((family for other, family in known.items() if other.model == key.model), None)
         if like is None:
             raise InputError(unknown("family", name, map(str, known)))
         if parameters.keys() != like.parameters.keys():
             raise InputError(f"{key} must have exactly these parameters: {', '.join(like.parameters)}.")
     errors = [float(table[name]) if table.get("rows") else None for name in ("mean_error", "median_error")]
+    errors.append(float(table["transfer_error"]) if "transfer_error" in table else None)
     if not all(error is None or 0 <= error < math.inf for error in errors):
         raise InputError(f"The errors of {key} must be finite and not negative.")
     extents = {extent: (int(low), int(high)) for extent, (low, high) in table.get("extents", {}).items()}
-    return FittedModel(
-        key, parameters, int(table.get("rows", 0)), errors[0], errors[1], extents, tuple(table.get("traits", ()))
-    )
+    rows, traits = int(table.get("rows", 0)), tuple(table.get("traits", ()))
+    return FittedModel(key, parameters, rows, errors[0], errors[1], extents, traits, errors[2])
 
 
 def _read(path: Path, base: Calibration | None) -> Calibration:
@@ -161,7 +178,8 @@ def _read(path: Path, base: Calibration | None) -> Calibration:
         table = tomllib.loads(path.read_text("utf-8-sig"))
         if table["format_version"] > FORMAT_VERSION:
             raise InputError(f"This tiletwin reads format_version {FORMAT_VERSION} at most. Upgrade tiletwin.")
-        families = [_family(name, entry, base.families if base else None) for name, entry in table["family"].items()]
+        known = base.families if base else None
+        families = [_family(name, entry, table["format_version"], known) for name, entry in table["family"].items()]
         return (base or Calibration({})).updated(families, int(table["version"]))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -13,8 +13,7 @@ FOLDS = 5
 _LEAVE_ONE_OUT_UP_TO = 24
 _MOST_FITTED_ROWS = 3000
 _PRIOR_SPREAD = 0.5
-_STEP = 1e-4
-_MOST_ITERATIONS = 60
+_MOST_STEPS = 100
 
 
 def _shuffled(count: int) -> Array:
@@ -22,43 +21,33 @@ def _shuffled(count: int) -> Array:
 
 
 def fit(model: CostModel, shapes: Sequence[Any], cycles: Array, prior: Parameters) -> dict[str, float]:
-    """Levenberg-Marquardt on logarithms, so that parameters stay positive and every row counts alike.
+    """Least squares on logarithms, so that parameters stay positive and every row counts alike.
 
     The loss grows only linearly past the model's noise, so a stray timing does little harm. A weak pull
     toward `prior` settles whatever the rows leave open.
     """
+    from scipy.optimize import least_squares  # a third of a second, which estimates need not pay
+
     if not len(shapes):
         return dict(prior)
     kept = _shuffled(len(shapes))[:_MOST_FITTED_ROWS]
     totals, wanted = model.totals([shapes[row] for row in kept]), np.log(cycles[kept])
     centre = np.log(list(prior.values()))
-    identity = np.eye(len(centre))
 
     def parameters(moves: Array) -> dict[str, float]:
         return dict(zip(prior, np.exp(centre + _PRIOR_SPREAD * moves).tolist(), strict=True))
 
     def misses(moves: Array) -> Array:
-        return np.asarray((np.log(totals(parameters(moves))) - wanted) / model.noise)
+        return np.concatenate([(np.log(totals(parameters(moves))) - wanted) / model.noise, moves])
 
-    def loss(moves: Array, missed: Array) -> float:
-        return float(np.hypot(1, missed).sum() + moves @ moves / 2)
+    def loss(squares: Array) -> Array:
+        """SciPy's soft L1 on the rows alone. Its curvature is left out, or a distant start would stall."""
+        root = np.sqrt(1 + squares)
+        values, slopes = 2 * (root - 1), 1 / root
+        values[len(kept) :], slopes[len(kept) :] = squares[len(kept) :], 1
+        return np.stack([values, slopes, np.zeros_like(slopes)])
 
-    moves, damping = np.zeros_like(centre), 1.0
-    missed = misses(moves)
-    for _ in range(_MOST_ITERATIONS):
-        slopes = np.stack([(misses(moves + _STEP * axis) - missed) / _STEP for axis in identity], axis=1)
-        weighted = slopes.T / np.hypot(1, missed)
-        curvature, gradient = weighted @ slopes + identity, weighted @ missed + moves
-        before = loss(moves, missed)
-        while damping < 1e9:
-            trial = moves - np.clip(np.linalg.solve(curvature + damping * identity, gradient), -1, 1)
-            if loss(trial, trial_missed := misses(trial)) < before:
-                moves, missed, damping = trial, trial_missed, damping / 5
-                break
-            damping *= 10
-        if before - loss(moves, missed) < 2e-5 * before:
-            break
-    return parameters(moves)
+    return parameters(least_squares(misses, np.zeros_like(centre), loss=loss, ftol=2e-5, max_nfev=_MOST_STEPS).x)
 
 
 def cross_validate(model: CostModel, shapes: Sequence[Any], cycles: Array, prior: Parameters) -> Array:

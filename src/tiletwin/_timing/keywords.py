@@ -14,6 +14,7 @@ D = TypeVar("D", bound=Device)
 
 LABELS = frozenset(("row", "family", "latest", "context", "source"))
 """Columns that describe a measurement and have no bearing on its cost."""
+_BYTE_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "kib": 2**10, "mib": 2**20}
 
 
 def listed(value: object) -> list[Any]:
@@ -25,6 +26,13 @@ def listed(value: object) -> list[Any]:
 
 def extent(value: object) -> int:
     return value if type(value) is int and 0 < value < 2**31 else count(value)
+
+
+def read_bytes(value: object) -> int:
+    match = re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]+)?)\s*([a-z]*)", word(value))
+    if not match or match[2] not in _BYTE_UNITS:
+        raise DeviceError(f"Expected bytes, such as 400000 or 400KiB, not {value!r}.")
+    return extent(int(float(match[1]) * _BYTE_UNITS[match[2]]))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,6 +54,19 @@ class Job(NamedTuple):
     notes: tuple[str, ...] = ()
     unexplained: bool = False
     """The card is known to depart from the formula here, so such rows must not steer a fit."""
+    stand_in: str | None = None
+    """The timed card whose parameters serve until this one has its own."""
+
+
+def formula(
+    name: str, price: Callable[[Any, Parameters], Parts], shape: Any, start: Parameters, noise: float = 0.02
+) -> CostModel:
+    """A model whose `price` works alike on the numbers of one `shape` and on the columns of many."""
+
+    def price_many(table: Array, parameters: Parameters) -> Array:
+        return np.asarray(sum(price(shape._make(table.T), parameters).values()))
+
+    return CostModel(name, price, {key: float(x) for key, x in start.items()}, noise=noise, price_many=price_many)
 
 
 def ceil_div(count: int, group: int) -> int:
@@ -68,3 +81,15 @@ def overlapped(cycles: Parts, sharpness: float) -> Parts:
     others = sum(weights.values()) - 1
     exposed = longest * ((1 + others) ** (1 / sharpness) - 1) / others if others > 0 else 0.0
     return {name: longest if name == limit else exposed * weight for name, weight in weights.items()}
+
+
+def overlapped_pair(first: Any, second: Any, sharpness: float) -> tuple[Any, Any]:
+    """`overlapped` for two resources, as numbers or as columns."""
+    longer = np.maximum(first, second)
+    whole = longer * (1 + (np.minimum(first, second) / longer) ** sharpness) ** (1 / sharpness)
+    shown = np.where(first >= second, first, whole - second)
+    return shown, whole - shown
+
+
+def percent(error: float | None) -> str:
+    return "not known" if error is None else f"{error:.1%}"

@@ -12,21 +12,21 @@ LARGEST_TABLE = 2**25
 CYCLES = "cycles"
 SECONDS = {"time_ns": 1e-9, "time_us": 1e-6, "time_ms": 1e-3, "time_s": 1.0, "seconds": 1.0}
 TIME_COLUMNS = (CYCLES, *SECONDS)
-EXTENT_COLUMNS = frozenset(("m", "k", "n", "rows", "cols", "padded_rows", "padded_cols"))
+EXTENT_COLUMNS = frozenset(("m", "k", "n", "rows", "cols", "padded_rows", "padded_cols", "queries", "keys"))
 
 _MOST_TITLE_LINES = 50
 
 
-class Row(NamedTuple):
+class TimingRow(NamedTuple):
     line: int
     cells: dict[str, str]
     """By column, without the empty ones."""
     fault: str | None = None
 
 
-class Table(NamedTuple):
+class TimingTable(NamedTuple):
     columns: list[str]
-    rows: list[Row]
+    rows: list[TimingRow]
 
 
 def column_name(heading: str) -> str:
@@ -36,7 +36,9 @@ def column_name(heading: str) -> str:
 
 def _is_header(cells: list[str]) -> bool:
     names = set(map(column_name, cells))
-    return "cols" in names or names >= {"m", "k", "n"}
+    if names >= {"m", "k", "n"} or names >= {"heads", "keys"} or "cols" in names:
+        return True
+    return bool(names.intersection(TIME_COLUMNS) and names & {"workload", "plan", "batch", "up_grid"})
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
@@ -45,10 +47,13 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
         for separator in SEPARATORS:
             if _is_header(line.split(separator)):
                 return index, separator
-    raise InputError("No header names the columns m, k and n, or cols, with commas, semicolons or tabs between them.")
+    raise InputError(
+        "No header names the columns m, k and n, or cols, or heads and keys, or a workload and a time, "
+        "with commas, semicolons or tabs between them."
+    )
 
 
-def _with_plain_numbers(rows: list[Row], columns: list[str], separator: str) -> None:
+def _with_plain_numbers(rows: list[TimingRow], columns: list[str], separator: str) -> None:
     """Rewrite times and extents with a decimal point and no grouping. The file's clear cases settle the rest."""
     numeric = [name for name in columns if name in EXTENT_COLUMNS or name in TIME_COLUMNS]
     marked = [(row, name) for row in rows for name in numeric if not row.cells.get(name, "0").isdecimal()]
@@ -69,7 +74,7 @@ def _with_plain_numbers(rows: list[Row], columns: list[str], separator: str) -> 
             row.cells[name] = repr(value).removesuffix(".0")
 
 
-def _parse(text: str) -> Table:
+def _parse(text: str) -> TimingTable:
     lines = text.split("\n")
     start, separator = _find_header(lines)
     lines[start] = lines[start].lstrip("# ")  # NumPy writes a header as a comment
@@ -84,14 +89,14 @@ def _parse(text: str) -> Table:
             continue
         fault = f"It has {len(cells)} cells, but the header has {len(columns)}." if any(cells[len(columns) :]) else None
         named = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
-        rows.append(Row(line, named, fault))
+        rows.append(TimingRow(line, named, fault))
     if not rows:
         raise InputError("It has no rows below the header.")
     _with_plain_numbers(rows, columns, separator)
-    return Table(list(filter(None, columns)), rows)
+    return TimingTable(list(filter(None, columns)), rows)
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> TimingTable:
     try:
         return _parse(read_text(path, LARGEST_TABLE))
     except InputError as error:

@@ -25,7 +25,7 @@ from tiletwin._scoring.gates import parse_gate
 from tiletwin._scoring.score import Score
 from tiletwin._scoring.wording import BRIEF, brief, gate_outcome
 from tiletwin._tables import Block, Table
-from tiletwin._timing.estimate import Estimate, estimate
+from tiletwin._timing.estimate import Estimate, estimate, product_extents
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,11 @@ def _candidates(call: OpCall, device: Device) -> list[Device]:
 
 
 def _price(call: OpCall, device: Device) -> Estimate | None:
-    """A batch is priced as one product with all its rows."""
-    batches, rows, columns = call.shape
     if not call.geometry.factors:
         return None
+    batch, m, k, n = product_extents(call.geometry)
     try:
-        return estimate("matmul", m=batches * rows, k=call.depth, n=columns, device=device)
+        return estimate("matmul", batch=batch, m=m, k=k, n=n, device=device)
     except NotModelledError:
         return None
 

@@ -1,1 +1,1 @@
-"""The kernels of one IPU21 tile."""
+"""IPU21: the kernels of one tile, the exchange, and whole plans."""

@@ -65,7 +65,7 @@ KERNELS = {
     "fill": IpuKernel(_any_size(movement.FILL), (("zero",),)),
     "copy": IpuKernel(_any_size(movement.COPY), (("dense", "strided"),)),
 }
-_ALIASES = {"matmul": "gemm", "reduce": "reduce_add", "layer_norm": "layernorm"}
+ALIASES = {"matmul": "gemm", "reduce": "reduce_add", "layer_norm": "layernorm"}
 _inputs, _alignment = one_of("constant", "varied"), one_of("2", "4", "8")
 
 
@@ -104,7 +104,7 @@ def _paths(model: CostModel, s: TileShape) -> list[str]:
     if model is arithmetic.BIAS_GELU:
         return ["the quad loop" if arithmetic.in_quads(s) else "the block loop"]
     if model is movement.UNPACK:
-        return ["guards" if movement.is_guarded(s) else "no guards"]
+        return ["guards" if movement.guards(s) else "no guards"]
     if model is movement.PACK and s.cols * s.item_bytes % arithmetic.PANEL_ROW_BYTES:
         return ["a tail panel"]
     if model is movement.COPY:
@@ -148,9 +148,7 @@ def _shape(name: str, dtype: str, keywords: Keywords) -> tuple[TileShape, dict[s
 
 
 def job(device: IpuDevice, keywords: Keywords) -> Job:
-    name = _ALIASES.get(keywords.kernel, keywords.kernel)
-    if name not in KERNELS:
-        raise NotModelledError(unknown(f"{CARD} kernel", name, KERNELS))
+    name = ALIASES.get(keywords.kernel, keywords.kernel)
     dtype, model = _find(name, keywords.take(read_dtype, "dtype"), device)
     shape, extents = _shape(name, dtype, keywords)
     held = shape.matrices * shape.rows * shape.cols * shape.item_bytes

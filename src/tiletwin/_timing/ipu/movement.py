@@ -38,38 +38,37 @@ def _cast(s: TileShape, p: Parameters) -> Parts:
 
 
 def _pack(s: TileShape, p: Parameters) -> Parts:
+    """Each worker takes a row at a time, copies its words, and steps to the next panel after every 32 bytes."""
     size = s.cols * s.item_bytes
-    full, tail = divmod(size, PANEL_ROW_BYTES)
+    used = ceil_div(size, PANEL_ROW_BYTES)
     panels = ceil_div(max(s.cols, s.padded_cols) * s.item_bytes, PANEL_ROW_BYTES)
     # Weights are packed two rows at a time, and transposed unless they are zeros.
     together = 2 if "coefficient" in s.variant else 1
-    transposing = p["transpose_bundles"] * (together - 1)
     rows, all_rows = (waves(count, together) * together for count in (s.rows, max(s.rows, s.padded_rows)))
-    # The two timings differ threefold a panel. In the quick one a row is a single panel, so nothing is gathered.
-    addressing = p["single_panel_bundles" if size == PANEL_ROW_BYTES else "panel_bundles"]
-    word = word_bytes(size, s.alignment)
-    loaded = addressing + PANEL_ROW_BYTES // word * p["load_bundles"] + transposing
-    masked = addressing + tail // word * p["load_bundles"] + transposing + p["tail_bundles"]
-    zeros = all_rows * panels - rows * (full + bool(tail))
+    # FP8's loop is not in the published source. It is taken to move 32 bits a word, and its step is fitted.
+    word = min(word_bytes(size, s.alignment), 4 * s.item_bytes)
+    steps = (used - 1) * p["fp8_step_bundles"] if s.item_bytes == 1 else used * p["step_bundles"]
+    loaded = size // word * p["word_bundles"] + steps + used * p["transpose_bundles"] * (together - 1)
+    zeros = all_rows * panels - rows * size / PANEL_ROW_BYTES
     return {
-        "set-up": s.matrices * p["call"],
-        "waves": s.matrices * rows * full * TURN * loaded,
-        "tail": s.matrices * rows * bool(tail) * TURN * masked,
+        "set-up": s.matrices * (p["call"] + all_rows * TURN * p["row_bundles"]),
+        "waves": s.matrices * rows * TURN * loaded,
         "padding": s.matrices * zeros * TURN * p["zero_bundles"],
     }
 
 
-def is_guarded(s: TileShape) -> bool:
-    return s.padded_rows > s.rows or s.padded_cols > s.cols or bool(s.rows % 2 or s.cols % 2)
+def guards(s: TileShape) -> int:
+    """The tests that every step of unpack makes: one for each extent that is padded, and for each that is odd."""
+    return (s.padded_rows > s.rows) + (s.padded_cols > s.cols) + s.rows % 2 + s.cols % 2
 
 
 def _unpack(s: TileShape, p: Parameters) -> Parts:
     pairs = s.matrices * waves(max(s.rows, s.padded_rows), 2)
     turns = pairs * ceil_div(max(s.cols, s.padded_cols), 2) * TURN
     return {
-        "set-up": p["call"],
+        "set-up": p["call"] + pairs * TURN * p["row_bundles"],
         "waves": turns * p["step_bundles"],
-        "guards": turns * p["guard_bundles"] * is_guarded(s),
+        "guards": turns * p["guard_bundles"] * guards(s),
     }
 
 
@@ -81,11 +80,12 @@ CAST = model(
     {"linear_bundles": 2, "shared_bundles": 4, "panel_bundles": 8, "slow_panel_bundles": 12},
     **{"call": 100, "launch": 500, "panel_call": 500, "panel": 400},
 )
+# These counts are those of ipu-stack's rearrange_amp_left_f16.S and unpack_transposed_amp_f16.S. The audit's FP16
+# timing shows that a word has since become a stepping load and store of 64 bits.
 PACK = model(
     "pack",
     _pack,
-    {},
-    **{"call": 300, "single_panel_bundles": 40, "panel_bundles": 40, "load_bundles": 2},
-    **{"transpose_bundles": 8, "tail_bundles": 16, "zero_bundles": 6},
+    {"row_bundles": 15, "word_bundles": 2, "step_bundles": 3},
+    **{"call": 300, "fp8_step_bundles": 72, "transpose_bundles": 8, "zero_bundles": 6},
 )
-UNPACK = model("unpack", _unpack, {"step_bundles": 15}, call=300, guard_bundles=13)
+UNPACK = model("unpack", _unpack, {"step_bundles": 15, "guard_bundles": 3, "row_bundles": 17}, call=300)

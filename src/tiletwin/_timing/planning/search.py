@@ -86,7 +86,8 @@ class PlanSearch(Generic[Choice]):
                 f"No plan fits in {space.budget:,} bytes a tile or core. Give it more, or plan a smaller workload."
             )
         chains.sort(key=lambda chain: sum(cycles for cycles, _, _ in chain))
-        self.plans = [price_plan(space, [choice for _, _, choice in chain]) for chain in chains[:keep]]
+        self.choices = [[choice for _, _, choice in chain] for chain in chains[:keep]]
+        self.plans = [price_plan(space, choices) for choices in self.choices]
 
     def _search_layer(self, index: int, link: str) -> list[tuple[float, int, Choice]]:
         kept: list[tuple[float, int, Choice]] = []
@@ -111,7 +112,7 @@ class PlanSearch(Generic[Choice]):
         return kept
 
     def ties_with_best(self, plan: Plan) -> bool:
-        return plan.cycles <= self.plans[0].cycles * (1 + self.space.error)
+        return plan.cycles <= self.plans[0].cycles * (1 + (self.space.error or 0))
 
     def trace(self, text: str) -> Trace:
         space, choices = self.space, parse_plan(self.space, text)

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from tiletwin._errors import InputError
-from tiletwin._timing.model import Parts
+from tiletwin._errors import InputError, NotModelledError
+from tiletwin._timing.model import Job, Parts
 
 Choice = TypeVar("Choice")
 """How one layer runs. `str()` gives the spelling that `Space.parse` reads."""
@@ -46,8 +46,8 @@ class Space(ABC, Generic[Choice]):
     budget: int
     """Bytes on a tile or core."""
     hertz: float
-    error: float
-    """Plans that are closer than this are tied."""
+    error: float | None
+    """On the timed programs of this format. Plans that are closer than this are tied."""
     notes: tuple[str, ...]
 
     @abstractmethod
@@ -68,6 +68,10 @@ class Space(ABC, Generic[Choice]):
     @abstractmethod
     def link(self, last: Choice) -> str:
         """The link that the last layer's choice asks for."""
+
+    def as_job(self, choices: Sequence[Choice]) -> Job:
+        """The whole plan, for the audit to hold against its time."""
+        raise NotModelledError("Whole plans are audited on ipu21. Elsewhere, give each matmul a row of its own.")
 
     def canonical(self, index: int, choice: Choice) -> Choice:
         """The choice that is searched in place of this one, since it is no slower and no larger."""

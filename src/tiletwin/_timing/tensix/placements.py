@@ -8,12 +8,12 @@ from typing import NamedTuple
 from tiletwin._devices.settings import parse_list
 from tiletwin._errors import InputError
 from tiletwin._families.tensix.device import TensixDevice
-from tiletwin._timing import tensix
 from tiletwin._timing.calibration import Calibration
-from tiletwin._timing.keywords import Keywords
+from tiletwin._timing.keywords import Keywords, read_bytes
 from tiletwin._timing.model import Parts
 from tiletwin._timing.planning.space import Layer, Rejected, Space
-from tiletwin._timing.tensix_matmul import MATMUL, Blocks, TensixShape
+from tiletwin._timing.tensix import layout
+from tiletwin._timing.tensix.matmul import MATMUL, Blocks, TensixShape
 
 _PLACES = ("L1", "DRAM")
 _ALL_DRAM = ("DRAM", "DRAM", "DRAM")
@@ -21,7 +21,7 @@ _ALL_DRAM = ("DRAM", "DRAM", "DRAM")
 
 class Placement(NamedTuple):
     blocks: Blocks
-    memory: tensix.Memory
+    memory: layout.Memory
 
     def __str__(self) -> str:
         height, width, depth = self.blocks
@@ -36,34 +36,28 @@ class TensixSpace(Space[Placement]):
     links = _PLACES
 
     def __init__(
-        self,
-        layers: Sequence[Layer],
-        calibration: Calibration,
-        device: TensixDevice,
-        *,
-        grid: tuple[int, int] | None = None,
-        budget: int | None = None,
+        self, device: TensixDevice, layers: Sequence[Layer], keywords: Keywords, calibration: Calibration
     ) -> None:
-        card = tensix.card_of(device)
+        card, budget = layout.card_of(device), keywords.take(read_bytes, "budget")
         if budget and budget > card.l1_bytes:
             raise InputError(f"A core of {card.name} has {card.l1_bytes:,} bytes of L1.")
-        self.layers, self.device, self.grid = layers, device, tensix.checked_grid(device, grid)
+        self.layers, self.device = layers, layout.with_grid(device, keywords)
         for index, layer in enumerate(layers):
             whole = self._whole(index, _ALL_DRAM)
             tiles = (whole.m_tiles * whole.k_tiles, whole.k_tiles * whole.n_tiles, whole.m_tiles * whole.n_tiles)
             if sum(map(mul, tiles, whole.tile_bytes)) > card.dram_bytes:
                 raise InputError(f"The {layer.name} layer does not fit in {card.name}'s {card.dram_bytes >> 30} GiB.")
         self.budget, self.hertz = budget or card.l1_bytes, card.hertz
-        family = calibration.find(card.name, MATMUL, tensix.TIMER)
-        self.parameters, self.error = family.parameters, family.mean_error or 0.0
+        family = calibration.find(card.name, MATMUL, layout.TIMER)
+        self.parameters, self.error = family.parameters, family.error
         self.notes = (
             "The timings did not record their blocks, so the effect of a block's size rests on the model's structure.",
             *["GeLU is taken as fused into the first matmul, and is not priced."] * (len(layers) > 1),
         )
 
-    def _whole(self, index: int, memory: tensix.Memory) -> TensixShape:
+    def _whole(self, index: int, memory: layout.Memory) -> TensixShape:
         _, m, k, n = self.layers[index]
-        return tensix.layout(self.device, m, k, n, self.grid, memory)
+        return layout.layout(self.device, m, k, n, memory)
 
     def floor(self, index: int, choice: Placement) -> float:
         return 0.0  # there are few enough to price them all
@@ -97,8 +91,8 @@ class TensixSpace(Space[Placement]):
 
     def parse(self, index: int, text: str) -> Placement:
         keywords = Keywords("A layer's plan", parse_list(text))
-        memory = keywords.take(tensix.read_memory, "memory") or _ALL_DRAM
-        height, width = keywords.take(tensix.read_pair, "block") or self._whole(index, memory).blocks[:2]
+        memory = keywords.take(layout.read_memory, "memory") or _ALL_DRAM
+        height, width = keywords.take(layout.read_pair, "block") or self._whole(index, memory).blocks[:2]
         depth = keywords.need("in0_block_w")
         keywords.refuse_rest()
         return Placement(Blocks(height, width, depth), memory)

@@ -32,6 +32,8 @@ class TensixShape(NamedTuple):
     fp32_dest: bool
     one_reader: int | None
     """The operand, 0 or 1, that a single core fetches for all the others."""
+    batch: int = 1
+    """Products with operands of their own, which the whole grid takes in turn."""
 
     @property
     def partial_bytes(self) -> int:
@@ -45,10 +47,14 @@ class TensixShape(NamedTuple):
         # The partial sums share the output's buffer when they have its format.
         held = 2 * depth * (height * in0 + width * in1) + height * width * self.partial_bytes * self.fp32_dest
         if not self.in_dram[0]:
-            held += self.core_height * ceil_div(self.k_tiles, ceil_div(self.n_tiles, self.core_width)) * in0
+            held += (
+                self.batch * self.core_height * ceil_div(self.k_tiles, ceil_div(self.n_tiles, self.core_width)) * in0
+            )
         if not self.in_dram[1]:
-            held += self.core_width * ceil_div(self.k_tiles, ceil_div(self.m_tiles, self.core_height)) * in1
-        return held + out * (height * width if self.in_dram[2] else self.core_height * self.core_width)
+            held += (
+                self.batch * self.core_width * ceil_div(self.k_tiles, ceil_div(self.m_tiles, self.core_height)) * in1
+            )
+        return held + out * (height * width if self.in_dram[2] else self.batch * self.core_height * self.core_width)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -92,6 +98,7 @@ def _price(shape: TensixShape, p: Parameters) -> Parts:
     parts["first block"] = max(dram, multicast) / steps
     parts["spill"] = steps * height * width * shape.partial_bytes / p["pack_bytes_per_cycle"]
     parts["dram write"] = shape.in_dram[2] * shape.m_tiles * shape.n_tiles * out / p["write_bytes_per_cycle"]
+    parts = {name: cycles * shape.batch for name, cycles in parts.items()}
     busy = sum(parts.values())
     parts["clock droop"] = busy * p["droop"] * busy / (busy + _CYCLES_TO_HALF_DROOP)
     return {"launch": p["launch"], **parts}

@@ -8,12 +8,13 @@ from typing import Any
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
-from tiletwin._errors import InputError, NotModelledError, TiletwinError
+from tiletwin._errors import DeviceError, InputError, NotModelledError, TiletwinError
 from tiletwin._extras import import_extra
-from tiletwin._timing import gpu
+from tiletwin._timing.calibration import shipped
 from tiletwin._timing.cases import KEYWORD_COLUMNS, Unpriced, job_of
+from tiletwin._timing.families import make_job
 from tiletwin._timing.model import Job
-from tiletwin._timing.table import Row, Table
+from tiletwin._timing.table import TimingRow, TimingTable
 
 _TYPES = {"bf16": "bfloat16", "fp16": "float16", "tf32": "float32", "fp32": "float32", "fp64": "float64"}
 _TYPES |= {"e4m3": "float8_e4m3fn"}
@@ -60,11 +61,13 @@ class Gpu:
         return statistics.median(milliseconds) / 1e3 / _CALLS_PER_REPLAY, result
 
 
-def _card(machine: Gpu, device: Device | None) -> Device:
-    name = device.name if device else next((name for name in gpu.CARDS if name in machine.name.lower()), machine.name)
-    if name not in gpu.CARDS:
-        raise NotModelledError(f"{name} has no GPU cost model. Choose v100, a100, h100 or h200 with --device.")
-    return device or lookup.device(name)
+def _card(machine: Gpu, device: Device | None) -> tuple[Device, str]:
+    """The device, and the name under which its timings are kept."""
+    try:
+        chosen = device or lookup.device(machine.name)
+        return chosen, make_job("attention", lookup.device(chosen.name), {"heads": 1, "head_dim": 1, "queries": 1}).card
+    except DeviceError as error:
+        raise NotModelledError(f"{device or machine.name} has no GPU cost model. Choose one with --device.") from error
 
 
 def _measure(machine: Gpu, job: Job) -> float:
@@ -97,29 +100,31 @@ def _measure(machine: Gpu, job: Job) -> float:
 
 
 def measure(
-    table: Table, device: Device | None, machine: Gpu, progress: Callable[[float], None]
-) -> tuple[Table, list[Unpriced], list[Unpriced]]:
+    table: TimingTable, device: Device | None, machine: Gpu, progress: Callable[[float], None]
+) -> tuple[TimingTable, list[Unpriced], list[Unpriced]]:
     """The timings, the rows that could not be run, and those whose result was wrong."""
-    card = _card(machine, device)
+    card, name = _card(machine, device)
     rows, skipped, wrong = [], [], []
     for done, row in enumerate(table.rows, 1):
         try:
-            job = job_of(row, card)
-            if job.card != gpu.CARDS[card.name].name:
+            job = job_of(row, card, shipped())
+            if list(job.extents) != ["m", "k", "n"]:
+                raise NotModelledError("Only a single GEMM can be measured.")
+            if job.card != name:
                 raise InputError(f"The row is for {job.card}, but this is {card.name}.")
             for setting in sorted(KEYWORD_COLUMNS.intersection([*row.cells, *card.settings]) - set(_COLUMNS)):
                 raise NotModelledError(f"PyTorch chooses the kernel, so {setting} cannot be set when measuring.")
-            cells = (job.card, job.settings["dtype"], *job.extents.values(), f"{_measure(machine, job) * 1e6:.4f}")
-            rows.append(Row(row.line, dict(zip(_COLUMNS, map(str, cells), strict=True))))
+            cells = (card.name, job.settings["dtype"], *job.extents.values(), f"{_measure(machine, job) * 1e6:.4f}")
+            rows.append(TimingRow(row.line, dict(zip(_COLUMNS, map(str, cells), strict=True))))
         except WrongResult as error:
             wrong.append(Unpriced(row.line, str(error)))
         except (TiletwinError, RuntimeError) as error:  # PyTorch's errors, such as a lack of memory
             skipped.append(Unpriced(row.line, str(error)))
         progress(done / len(table.rows))
-    return Table(list(_COLUMNS), rows), skipped, wrong
+    return TimingTable(list(_COLUMNS), rows), skipped, wrong
 
 
-def to_csv(table: Table) -> str:
+def to_csv(table: TimingTable) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, table.columns, lineterminator="\n")
     writer.writeheader()

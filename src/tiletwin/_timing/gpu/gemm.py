@@ -21,6 +21,8 @@ _TILES = np.array(
 _K_STEP = 32
 _MOST_SPLITS = 64
 _PARTS = ("launch", "multiply", "padding", "last wave", "tile set-up", "promotion", "split k", "dram", "quantise")
+_MOST_WEIGHT_COPIES = 5
+_BEST_SUSTAINED_SHARE = 0.9
 
 
 class GemmShape(NamedTuple):
@@ -40,21 +42,30 @@ class GemmShape(NamedTuple):
     """Cycles for each product, spent on adding the accumulator into an fp32 sum."""
     quantises: float
     transposed_a: float
+    batch: float
+    """Products, each with operands of its own."""
+    l2_bytes: float
+    least_dram: float
+    """1 keeps the time from beating the rated bandwidth, and 0 lets L2 beat it."""
+    power: float
+    """Watts for each rated product, relative to the card whose parameters are used."""
 
 
 @cached_on_disk
 @numba.njit  # type: ignore[untyped-decorator]
 def _search(shape: Any, parameters: Any) -> tuple[float, ...]:
     """The cycles of each of `_PARTS`, and then the tile, the split and the waves."""
-    m, k, n, in_bytes, out_bytes, sms, fma, dram_rate, forced_split, promotion, quantises, transposed_a = shape
+    m, k, n, in_bytes, out_bytes, sms, fma, dram_rate, forced_split, promotion, quantises, transposed_a = shape[:12]
+    batch, l2_bytes, least_dram, power = shape[12:]
     launch, sustained, feed, latency, setup, store, last_wave, split_launch = parameters[:8]
-    dram_share, sharpness, quantise_share, transposed, unaligned = parameters[8:]
+    dram_share, sharpness, l2_rate, quantise_share, transposed, unaligned = parameters[8:]
+    sustained = min(sustained * power, max(sustained, _BEST_SUSTAINED_SHARE))
 
     best = np.inf
     chosen = (0.0,) * 10
     for index in range(len(_TILES)):
         height, width = _TILES[index]
-        tiles = np.ceil(m / height) * np.ceil(n / width)
+        tiles = batch * np.ceil(m / height) * np.ceil(n / width)
         mma = height * width / fma
         step = math.sqrt(mma**2 + ((height + width) * in_bytes / feed) ** 2 + latency**2)
         ends = setup + min(height, m) * min(width, n) * out_bytes / store
@@ -67,12 +78,12 @@ def _search(shape: Any, parameters: Any) -> tuple[float, ...]:
             # With every SM busy, the power limit sets the pace.
             busy = max(waves * (depth * step + ends), load * depth * mma / sustained)
             promoted = waves * depth * height * width * promotion
-            merged = split_launch + split * m * n * 4 / dram_rate if split > 1 else 0.0
+            merged = split_launch + split * batch * m * n * 4 / dram_rate if split > 1 else 0.0
             if busy + promoted + merged < best:
                 best = busy + promoted + merged
                 inner = busy - waves * ends
                 full = inner * load / waves
-                useful = full * m * n * k / (tiles * height * width * depth * split)
+                useful = full * batch * m * n * k / (tiles * height * width * depth * split)
                 chosen = (
                     useful,
                     full - useful,
@@ -89,16 +100,22 @@ def _search(shape: Any, parameters: Any) -> tuple[float, ...]:
                 break
             split *= 2
 
-    # In the V100's timings an awkward layout costs nothing where k is a power of two. The cause is not known.
-    awkward = math.frexp(k)[0] != 0.5
+    a, b, out = batch * m * k * in_bytes, batch * k * n * in_bytes, batch * m * n * out_bytes
+    unquantised = quantises * batch * m * k * 2
+    # The timer repeats the call, on a few copies of b in turn. L2 helps if it holds them all.
+    copies = min(_MOST_WEIGHT_COPIES, np.ceil(l2_bytes / b))
+    cached = a + unquantised + copies * b + out <= 1.05 * l2_bytes
+    rate = dram_rate + cached * sms * l2_rate
     ragged = (k * in_bytes) % 16 or (n * out_bytes) % 16
-    moved = (m * k * (transposed if awkward and transposed_a else 1.0) + k * n) * in_bytes + m * n * out_bytes
-    dram = moved / (dram_rate * dram_share) * (unaligned if awkward and ragged else 1.0)
+    moved = a * (transposed if transposed_a else 1.0) + b + out
+    dram = moved / (rate * dram_share) * (unaligned if ragged else 1.0)
     longer = max(best, dram)
     whole = longer * (1 + (min(best, dram) / longer) ** sharpness) ** (1 / sharpness)
+    quantise = quantises * (unquantised + a) / (rate * quantise_share)
+    rated = least_dram * (a + b + out) / dram_rate - launch - quantise
     # The slower of the SMs and DRAM counts in full, and the other for what it fails to hide.
     shown = 1.0 if best >= dram else (whole - dram) / best
-    quantise = quantises * m * k * (2 + in_bytes) / (dram_rate * quantise_share)
+    whole = max(whole, rated)
     useful, padding, idle, ends, promoted, merged, height, width, split, load = chosen
     on_sms = (useful * shown, padding * shown, idle * shown, ends * shown, promoted * shown, merged * shown)
     return (launch, *on_sms, whole - best * shown, quantise, height, width, split, load)
@@ -116,7 +133,7 @@ def _totals(table: Array, parameters: Any) -> Array:
 
 
 def _numbers(parameters: Parameters) -> tuple[float, ...]:
-    return tuple([parameters[name] for name in _START])
+    return tuple([parameters.get(name, 1.0) for name in _NAMES])
 
 
 def _price(shape: GemmShape, parameters: Parameters) -> Parts:
@@ -139,21 +156,23 @@ _START = {
     "split_launch": 5000.0,
     "dram_share": 0.85,
     "overlap": 4.0,
-    "quantise_dram_share": 0.5,
-    "transposed_traffic": 1.2,
-    "unaligned_traffic": 1.5,
+    "l2_bytes_per_sm": 1.0,
 }
+_QUANTISING = {"quantise_dram_share": 0.5}
+_LAYOUTS = {"transposed_traffic": 1.2, "unaligned_traffic": 1.5}
+_NAMES = (*_START, *_QUANTISING, *_LAYOUTS)
 
 
-def _model(name: str) -> CostModel:
+def _model(name: str, more: Parameters) -> CostModel:
     return CostModel(
         name,
         _price,
-        _START,
+        {**_START, **more},
         noise=0.03,
         schedule=_schedule,
         price_many=lambda table, parameters: _totals(table, _numbers(parameters)),
     )
 
 
-GEMM_16, GEMM_8, GEMM_32 = map(_model, ("matmul_16bit", "matmul_fp8", "matmul_fp32"))
+GEMM_16, GEMM_32 = _model("matmul_16bit", _LAYOUTS), _model("matmul_fp32", _LAYOUTS)
+GEMM_8, GEMM_4 = _model("matmul_fp8", _QUANTISING), _model("matmul_fp4", _QUANTISING)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from tiletwin._devices.settings import one_of, split_pair
 from tiletwin._errors import DeviceError, InputError, NotModelledError
 from tiletwin._families.tensix.device import FIDELITIES, TensixDevice
+from tiletwin._timing import vector
 from tiletwin._timing.keywords import Keywords, extent, listed
 from tiletwin._timing.model import Job, ceil_div
-from tiletwin._timing.tensix_matmul import MATMUL, TILE, Blocks, TensixShape
+from tiletwin._timing.tensix.matmul import MATMUL, TILE, Blocks, TensixShape
 
 TIMER = "trace"
 Memory = tuple[str, str, str]
@@ -24,12 +25,12 @@ class TensixCard(NamedTuple):
     hertz: float
     l1_bytes: int
     dram_bytes: int
-    largest_grid: tuple[int, int]
+    dram_bytes_per_second: float
 
 
-_N150 = TensixCard("n150", 1e9, 1_499_136, 12 * 2**30, (8, 8))
-_P150 = TensixCard("p150", 1.35e9, 1_572_864, 32 * 2**30, (14, 10))
-CARDS = {"wormhole": _N150, "blackhole": _P150}
+_N150 = TensixCard("n150", 1e9, 1_499_136, 12 * 2**30, 288e9)
+_P150 = TensixCard("p150", 1.35e9, 1_572_864, 32 * 2**30, 512e9)
+_CARDS = {"wormhole": _N150, "blackhole": _P150}
 
 _place, _plan, _fidelity = one_of("L1", "DRAM"), one_of("auto", "tuned"), one_of(*FIDELITIES)
 
@@ -49,16 +50,24 @@ def read_memory(value: object) -> Memory:
 
 
 def card_of(device: TensixDevice) -> TensixCard:
-    if device.name == "n300":
-        raise NotModelledError("No timings of n300 are known. Tenstorrent choices: n150, p150.")
-    return CARDS[device.architecture]
+    card = _CARDS[device.architecture]
+    if not device.name.startswith((card.name, device.architecture)):
+        raise NotModelledError(f"No timings of {device.name} are known. Tenstorrent choices: n150, p150.")
+    return card
 
 
-def checked_grid(device: TensixDevice, grid: tuple[int, int] | None) -> tuple[int, int]:
-    grid, (columns, rows) = grid or device._chip.grid, card_of(device).largest_grid
-    if grid[0] > columns or grid[1] > rows:
-        raise InputError(f"{device.name} has at most {columns}x{rows} cores, not {grid[0]}x{grid[1]}.")
-    return grid
+def with_grid(device: TensixDevice, keywords: Keywords) -> TensixDevice:
+    """Tables give a grid as a column for each side."""
+    grid = keywords.take(read_pair, "grid")
+    _refuse_both(keywords, grid, "grid_x", "grid_y")
+    columns, rows = grid or device._cores
+    grid = keywords.take(extent, "grid_x") or columns, keywords.take(extent, "grid_y") or rows
+    most = (8, 8) if device.name == _N150.name and grid != device._cores else device._chip.largest_grid
+    if grid[0] > most[0] or grid[1] > most[1]:
+        raise InputError(f"{device.name} has at most {most[0]}x{most[1]} cores, not {grid[0]}x{grid[1]}.")
+    if grid != device._cores:
+        keywords.left["grid"] = grid
+    return keywords.applied_to(device)
 
 
 def _formats(device: TensixDevice) -> tuple[str, str, str]:
@@ -69,12 +78,10 @@ def _formats(device: TensixDevice) -> tuple[str, str, str]:
     return in0, in1, device.out_dtype or in0
 
 
-def layout(
-    device: TensixDevice, m: int, k: int, n: int, grid: tuple[int, int], memory: Memory, plan: str = "tuned"
-) -> TensixShape:
+def layout(device: TensixDevice, m: int, k: int, n: int, memory: Memory, plan: str = "tuned") -> TensixShape:
     """Each core's share of the matmul, as one block."""
     m, k, n = ceil_div(m, TILE), ceil_div(k, TILE), ceil_div(n, TILE)
-    columns, rows = grid
+    columns, rows = grid = device._cores
     one_reader = None
     if plan == "auto" and min(m, n) <= _AUTO_BLOCK < max(m, n):
         one_reader = int(n < m)
@@ -111,24 +118,22 @@ def _refuse_both(keywords: Keywords, whole: tuple[object, ...] | None, *names: s
         raise InputError(f"{given[0]} is given twice: alone, and as a part of {whole}.")
 
 
-def job(device: TensixDevice, keywords: Keywords) -> Job:
+def matmul_job(device: TensixDevice, keywords: Keywords) -> Job:
     card = card_of(device)
     if fidelity := keywords.take(_fidelity, "fidelity", "math_fidelity"):
         keywords.left["math_fidelity"] = fidelity
-    device = keywords.applied_to(device)
+    device = with_grid(device, keywords)
     m, k, n = keywords.need("m"), keywords.need("k"), keywords.need("n")
+    batch, grid = keywords.take(extent, "batch") or 1, device._cores
 
-    grid, memory = keywords.take(read_pair, "grid"), keywords.take(read_memory, "memory")
-    _refuse_both(keywords, grid, "grid_x", "grid_y")
+    memory = keywords.take(read_memory, "memory")
     _refuse_both(keywords, memory, "in0", "in1", "out")
-    columns, rows = grid or device._chip.grid
-    grid = checked_grid(device, (keywords.take(extent, "grid_x") or columns, keywords.take(extent, "grid_y") or rows))
     in0, in1, out = (keywords.take(_place, name) or "DRAM" for name in ("in0", "in1", "out"))
     memory = memory or (in0, in1, out)
     block = keywords.take(read_pair, "block")
     plan = keywords.take(_plan, "plan", "config") or ("tuned" if block else "auto")
 
-    shape = layout(device, m, k, n, grid, memory, plan)
+    shape = layout(device, m, k, n, memory, plan)._replace(batch=batch)
     if block:
         height, width, depth = shape.blocks
         shape = shape._replace(blocks=Blocks(min(block[0], height), min(block[1], width), depth))
@@ -159,4 +164,20 @@ def job(device: TensixDevice, keywords: Keywords) -> Job:
         *[f"{formats[2]} output"] * (formats[2] != formats[0]),
         *["chosen blocks"] * bool(block or device.in0_block_w),
     )
-    return Job(card.name, MATMUL, TIMER, shape, card.hertz, {"m": m, "k": k, "n": n}, traits, settings)
+    extents = {"m": m, "k": k, "n": n, **({"batch": batch} if batch > 1 else {})}
+    return Job(card.name, MATMUL, TIMER, shape, card.hertz, extents, traits, settings)
+
+
+def vector_job(device: TensixDevice, keywords: Keywords) -> Job:
+    """Operands and result are in DRAM, as whole tiles."""
+    card, call = card_of(device), vector.read_call(keywords)
+    device = keywords.applied_to(device)
+    in0, _, out = _formats(device)
+
+    def tiles(rows: int, cols: int) -> int:
+        return ceil_div(rows, TILE) * ceil_div(cols, TILE)
+
+    moved = call.operands * tiles(*call.extents.values()) * _TILE_BYTES[in0] + tiles(*call.result) * _TILE_BYTES[out]
+    shape = vector.StreamShape(moved, card.dram_bytes_per_second / card.hertz)
+    notes = ("Only the traffic is priced. A function that the SFPU computes slowly can take longer.",)
+    return Job(card.name, vector.POINTWISE, TIMER, shape, card.hertz, call.extents, (), {"dtype": in0}, notes)

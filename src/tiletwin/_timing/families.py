@@ -1,0 +1,51 @@
+"""What each family of chips can price and plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tiletwin._devices.base import Device
+from tiletwin._devices.settings import word
+from tiletwin._errors import NotModelledError, unknown
+from tiletwin._timing.calibration import Calibration
+from tiletwin._timing.gpu import calls
+from tiletwin._timing.ipu import kernels
+from tiletwin._timing.ipu.partitions import IpuSpace
+from tiletwin._timing.keywords import Keywords
+from tiletwin._timing.model import Job
+from tiletwin._timing.planning.space import Layer, Space
+from tiletwin._timing.tensix import layout
+from tiletwin._timing.tensix.placements import TensixSpace
+from tiletwin._timing.vector import vector_ops
+
+JobReader = Callable[[Any, Keywords], Job]
+BATCHED = ("bmm", "batched_matmul")
+_MATMULS = ("matmul", "gemm", *BATCHED)
+
+
+class Pricing(NamedTuple):
+    kernels: Mapping[str, JobReader]
+    vector: JobReader | None
+    """For every vector op alike."""
+    plans: Callable[[Any, Sequence[Layer], Keywords, Calibration], Space[Any]] | None = None
+
+
+PRICING = {
+    "matrix": Pricing(
+        {**dict.fromkeys(_MATMULS, calls.matmul_job), "attention": calls.attention_job}, calls.vector_job
+    ),
+    "tensix": Pricing(dict.fromkeys(_MATMULS, layout.matmul_job), layout.vector_job, TensixSpace),
+    "ipu": Pricing(dict.fromkeys((*kernels.KERNELS, *kernels.ALIASES), kernels.job), None, IpuSpace),
+}
+
+
+def make_job(kernel: str, device: Device, given: Mapping[str, object]) -> Job:
+    keywords, pricing = Keywords(word(kernel), given), PRICING[device._family]
+    read = pricing.kernels.get(keywords.kernel)
+    if read is None:
+        others = vector_ops() if pricing.vector else {}
+        if pricing.vector is None or keywords.kernel not in others:
+            raise NotModelledError(unknown(f"{device.name} kernel", kernel, [*pricing.kernels, *sorted(others)]))
+        read = pricing.vector
+    job = read(device, keywords)
+    keywords.refuse_rest()
+    return job

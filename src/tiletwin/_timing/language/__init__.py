@@ -1,0 +1,1 @@
+"""Prices a whole language model from its configuration."""
