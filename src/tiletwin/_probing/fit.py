@@ -252,7 +252,7 @@ def probe(
     `fn(a, b, c)` must return `a @ b + c` for 2-D arrays of any shape. They are float32 (float64 for fp64), and
     hold values of `dtype` (fp16 by default) and, for c and the result, of `accumulate` (fp32 by default). Each
     result must depend only on its own row, column and c. `fn` may also be a device, or anything else that
-    `tiletwin probe --target` takes.
+    `tiletwin probe --target` takes. For "cuda" or a device, `instruction` chooses one, such as "wgmma".
 
     `.device` gives the same bits as `fn`, and `.features` describes it. Where several devices would, it is the
     simplest. The rules of Radeons, TPUs and the like are recognised whole, and `.known` then names the chips.

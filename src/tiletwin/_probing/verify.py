@@ -165,8 +165,9 @@ def verify(
 
     `target` is a function `fn(a, b, c)` that gives `a @ b + c`, or "cuda", "torch", "numpy", "FILE.py:FUNCTION", a
     capture's .npz file or a device. `device` is the model, which a card, a capture or a device supplies itself.
-    `dtype`, `accumulate` and `instruction` default to the model's, and then to fp16 into fp32. `show` is how many
-    mismatches of each kind of case are kept, and `output` a .npz file in which to save the target's results.
+    `dtype`, `accumulate` and `instruction` default to the model's, and then to fp16 into fp32. `seed` chooses the
+    cases' values, `show` is how many mismatches of each kind of case are kept, and `output` is a .npz file in which to
+    save the target's results.
     """
     if min(seed, show) < 0:
         raise InputError(f"seed and show must not be negative, not {seed} and {show}.")
