@@ -12,6 +12,7 @@ from tiletwin._units.tensix import convert, plain, sfpu
 from tiletwin._units.tensix.eltwise import eltwise
 from tiletwin._units.tensix.matrix_unit import MatrixUnit
 from tiletwin._units.tensix.mvmul import Schedule, multiply
+from tiletwin._units.tensix.sfpu import instructions
 
 from support import assert_same_words, run_lanes, shared
 
@@ -126,9 +127,11 @@ def test_sfpu(chip):
             slow = [plain.sfpmad(*map(int, words), unit.wormhole) for words in zip(*operands, strict=True)]
             assert_same_words(values(np.array(slow, np.uint32)), expected, case)
         elif name == "arecip":
-            assert_same_words(run_lanes(sfpu.approximate_reciprocal, arrays["in"]), values(arrays["out_blackhole"]))
+            assert_same_words(
+                run_lanes(instructions.approximate_reciprocal, arrays["in"]), values(arrays["out_blackhole"])
+            )
         else:
-            assert_same_words(run_lanes(sfpu.to_bf16, arrays["in"]), values(arrays["out"][chip]))
+            assert_same_words(run_lanes(instructions.to_bf16, arrays["in"]), values(arrays["out"][chip]))
 
 
 def test_conversions():

@@ -95,6 +95,29 @@ def test_sfpmad(wormhole, seed, factors, addend, cancel):
     assert_same_words(run_lanes(sfpu.Sfpu(wormhole, True).mad, a, b, c), from_patterns(expected, FP32))
 
 
+@pytest.mark.parametrize("wormhole", [True, False])
+@pytest.mark.parametrize("fixed", [{}, {"b": 1}, {"b": -1}, {"c": 0}])
+def test_sfpmad_where_an_ieee_fma_may_stand_in(wormhole, fixed):
+    """Each triple fills a whole vector, so that no other lane sends it to the general form."""
+    rng, count = np.random.default_rng(7), 12_000
+    a, b, c = rng.uniform(1, 2, (3, count)) * rng.choice([-1, 1], (3, count))
+    a, b = (np.where(rng.random(count) < 0.5, x, np.round(x * 2**9) / 2**9) for x in (a, b))
+    size = rng.choice([0, 0, 0, 0, -88, -100, -125, 125], count)
+    tilt = np.where((size < 0) & (rng.random(count) < 0.3), -40, 0) * ("b" not in fixed)
+    a, b = a * 2.0 ** (size + tilt), b * 2.0**-tilt
+    c = c * 2.0 ** np.minimum(size + rng.choice([-30, -20, -3, -2, -1, 0, 1, 2, 3, 8, 26], count), 126)
+    named = {"a": a, "b": b, "c": c} | {name: np.full(count, value) for name, value in fixed.items()}
+    operands = [x.astype(np.float32) for x in named.values()]
+    expected = [plain.sfpmad(*words, wormhole) for words in zip(*(patterns(x, FP32) for x in operands), strict=True)]
+
+    def mad(a, b, c):
+        return sfpu.Sfpu(wormhole, True).mad(a, **{"b": b, "c": c} | fixed)
+
+    mad.__qualname__ += str((wormhole, fixed))
+    result = run_lanes(mad, *(x.repeat(16) for x in operands))
+    assert_same_words(result[::16], from_patterns(expected, FP32))
+
+
 def test_wormholes_fault_can_be_switched():
     a, b = np.zeros(32), np.zeros(32)
     a[[0, 8]], b[[0, 8]] = (1, 2.0**-23), (1, -1)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
-from tiletwin._simd import Value, maximum, minimum, where
+from tiletwin._simd import Emitter, Value, Variable, fma, maximum, minimum, multiply_add, where
 from tiletwin._units.tensix.convert import EXPONENT_FIELD, SIGN_BIT
 
-_FRACTION = 0x7FFFFF
+FRACTION = 0x7FFFFF
+Form = Literal["general", "add", "multiply"]
+"""What is known of the operands: in an addition `b` is 1 or -1, and in a multiplication `c` is zero."""
 
 
 def exponent_of(word: Value) -> Value:
@@ -15,7 +19,7 @@ def exponent_of(word: Value) -> Value:
 
 
 def _significand(word: Value) -> Value:
-    return where(exponent_of(word) > 0, word & _FRACTION | 1 << 23, 0)
+    return where(exponent_of(word) > 0, word & FRACTION | 1 << 23, 0)
 
 
 def _lost(value: Value, shift: Value) -> Value:
@@ -40,7 +44,7 @@ def _rounded(total: Value, top: Value, wormhole: bool) -> Value:
     right = maximum(shift, 0)
     sticky = size & minimum(right, 1) if wormhole else _lost(size, right)
     size = size << minimum(right - shift, 31) >> right | sticky
-    magnitude = (maximum(exponent, 0) << 23) + (size >> 3 & _FRACTION)
+    magnitude = (maximum(exponent, 0) << 23) + (size >> 3 & FRACTION)
     magnitude += ((size & 7) + (magnitude & 1) > 4).astype(np.int32)
     vanishes = total.equals(0) | (magnitude >> 23).equals(0)
     if wormhole:
@@ -68,6 +72,36 @@ def sfpmad(a: Value, b: Value, c: Value, wormhole: bool) -> Value:
     infinite, overflows = factor >= EXPONENT_FIELD, ep >= 255
     opposed = (c ^ sign).equals(EXPONENT_FIELD | SIGN_BIT) & (infinite | overflows if wormhole else infinite)
     invalid = (factor > EXPONENT_FIELD) | (infinite & product.equals(0)) | opposed
-    nan = where(invalid, sign, c & SIGN_BIT) | 0x7F800001 | magnitude & _FRACTION if wormhole else a.like(0x7FC00000)
+    nan = where(invalid, sign, c & SIGN_BIT) | 0x7F800001 | magnitude & FRACTION if wormhole else a.like(0x7FC00000)
     result = where(ec.equals(255), c, where(infinite | overflows, sign | EXPONENT_FIELD, result))
     return where(invalid | (c & ~SIGN_BIT > EXPONENT_FIELD), nan, result)
+
+
+def _agrees_with_fma(a: Value, b: Value, c: Value, fused: Value, form: Form) -> Value:
+    """Lanes in which SFPMAD gives what IEEE's fused multiply-add does.
+
+    SFPMAD keeps two bits and a sticky one below the last place of the larger part. That is enough to round
+    correctly if only one part loses bits, and the sum does not cancel. No lane near the range's ends passes.
+    """
+    size = abs(fused)
+    moderate = (size >= 2.0**-90) & (size < 2.0**127)
+    if form == "add":
+        return moderate
+    normal_factors = minimum(abs(a).bits, abs(b).bits) >= 1 << 23
+    if form == "multiply":
+        return moderate & normal_factors
+    product = a * b
+    addend_leads = (abs(product) < abs(c)) & (size + size >= abs(c))
+    # A sum that grows could shift twice, and Wormhole then forgets a bit.
+    product_is_exact = fma(a, b, -product).equals(0) & (size <= maximum(abs(product), abs(c)))
+    return moderate & (normal_factors | product.equals(0)) & (addend_leads | product_is_exact)
+
+
+def quick_sfpmad(a: Value, b: Value, c: Value, wormhole: bool, form: Form = "general") -> Value:
+    """The same bits as `sfpmad`, which only runs if a lane needs it."""
+    x, y, z = (word.view(np.float32) for word in (a, b, c))
+    fused = x * y if form == "multiply" else multiply_add(x, y, z) if form == "add" else fma(x, y, z)
+    result = Variable(fused.bits)
+    with Emitter(a.builder).when((~_agrees_with_fma(x, y, z, fused, form)).any()):
+        result.value = sfpmad(a, b, c, wormhole)
+    return result.value

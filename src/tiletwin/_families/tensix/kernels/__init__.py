@@ -1,1 +1,1 @@
-"""Libraries' own kernels. A module here lists its `LibraryKernel`s in `KERNELS`."""
+"""The compute kernels of ttnn 0.81.1, step by step. The preset chooses among them as ttnn's host does."""
