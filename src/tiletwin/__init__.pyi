@@ -42,6 +42,7 @@ from ._ops.definitions.functions import (
     gelu as gelu,
     log as log,
     reciprocal as reciprocal,
+    relu as relu,
     rsqrt as rsqrt,
     sigmoid as sigmoid,
     silu as silu,
@@ -50,6 +51,7 @@ from ._ops.definitions.functions import (
     sqrt as sqrt,
     square as square,
     tanh as tanh,
+    typecast as typecast,
 )
 from ._ops.definitions.linear import linear as linear
 from ._ops.definitions.matmul import matmul as matmul, prepare as prepare

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -158,6 +159,15 @@ class LibraryKernel:
 
     def __post_init__(self) -> None:
         declare_stages(self.stages)
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.run).parameters
+
+    def require_taken(self, arguments: Mapping[str, object]) -> None:
+        unknown = arguments.keys() - self._parameters.keys()
+        if unknown and all(item.kind != item.VAR_KEYWORD for item in self._parameters.values()):
+            raise NotModelledError(f"kernel={self.name} is not modelled for {self.op} with {min(unknown)}.")
 
 
 @functools.cache

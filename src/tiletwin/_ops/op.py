@@ -142,7 +142,10 @@ class Op:
                 for key, x in arguments.items()
             )
         refined = self.refine(device, arguments) if self.refine else device
-        return resolved(refined, Request(self.name, self.steps, own, self._functions, told))
+        chosen = resolved(refined, Request(self.name, self.steps, own, self._functions, told))
+        if kernel := kernel_of(chosen, self.name):
+            kernel.require_taken(arguments)
+        return chosen
 
     def stages_on(self, device: Device) -> Callable[..., Array]:
         """What computes this op on a resolved device."""

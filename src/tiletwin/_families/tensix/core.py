@@ -1,6 +1,6 @@
 """Vector ops on Tensix, with a rounding at every buffer."""
 
-from typing import get_args
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from tiletwin._units.panels import PANEL, place
 from tiletwin._units.tensix import convert, sfpu
 from tiletwin._units.tensix.eltwise import eltwise, largest
 from tiletwin._units.tensix.mvmul import Schedule, multiply
-
-SFPU_FUNCTIONS = frozenset(get_args(sfpu.Function))
 
 
 class TensixCore(Core):
@@ -69,12 +67,16 @@ class TensixCore(Core):
         note(multiplying or align, result)
         return note(round_, result)
 
-    def function(self, name: str, x: Array, **options: object) -> Array:
+    def function(self, name: str, x: Array, **options: Any) -> Array:
         stage = f"function.{name}"
         if covers(self.exact, stage):
             result = true_function(name, x, **options)
-        elif name in SFPU_FUNCTIONS:
-            result = sfpu.apply(self.sfpu, name, x)  # type: ignore[arg-type]
+        elif name == "softplus":
+            beta = np.array([options.get("beta", 1)], np.float32)
+            threshold = np.array([options.get("threshold", 20)], np.float32)
+            result = sfpu.apply(self.sfpu, name, x, beta, 1 / beta, threshold)
+        elif name in sfpu.FUNCTIONS:
+            result = sfpu.apply(self.sfpu, "tanh.gelu" if options.get("approximate") == "tanh" else name, x)
         else:
             result = cast(true_function(name, x, **options), self.tensix.dst)
         if name == "rsqrt" and "wrong_rsqrt" in self.what_ifs:

@@ -6,11 +6,11 @@ from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.request import Request, only_accumulates
 from tiletwin._devices.settings import join_pair, split_pair
 from tiletwin._errors import NotModelledError
-from tiletwin._families.tensix.core import SFPU_FUNCTIONS
 from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._formats.catalogue import BF16, FP16
 from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._units.panels import Side
+from tiletwin._units.tensix import sfpu
 
 _SFPU = Evidence("document", "the SFPU sequences in tt-metal's kernels; SFPMAD matches ttsim 1.10.0")
 _COMPOSED = Evidence("document", "tiletwin's own sequence of instructions that match ttsim 1.10.0")
@@ -46,6 +46,8 @@ def _check(device: TensixDevice, request: Request) -> None:
         raise NotModelledError(
             "Packing to fp16 is modelled only from an fp16 Dst. Choices: bf16, fp32, bfp8_b, bfp4_b."
         )
+    if device.kernel and device._reorders_chain and "mean" in request.steps:
+        raise NotModelledError(f"what_if={device.what_if} changes a reduce program, so it cannot go with a kernel.")
     if only_accumulates(request.steps) and "product" in request.steps:
         device._require_blocks()
         if device.swap_operands and "bfp" in f"{device.dtype} {device.out_dtype} {device.partial_dtype}":
@@ -81,7 +83,7 @@ def with_scales(device: TensixDevice, operands: dict[Side, Matrices]) -> TensixD
 
 def evidence(device: TensixDevice, request: Request) -> tuple[Evidence | None, Evidence | None]:
     unit = device._unit_evidence()
-    if lacking := sorted(request.functions - SFPU_FUNCTIONS):
+    if lacking := sorted(request.functions - sfpu.FUNCTIONS.keys()):
         return unit, Evidence("document", f"the true {lacking[0]}, since the SFPU's is not modelled", approximate=True)
     if "function" in request.steps:
         return unit, _SFPU

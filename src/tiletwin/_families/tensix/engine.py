@@ -8,8 +8,9 @@ import numpy as np
 
 from tiletwin._arrays import Array, padded
 from tiletwin._devices.counterfactuals import covers
+from tiletwin._errors import NotModelledError
 from tiletwin._families.tensix.datapath import Tensix
-from tiletwin._families.tensix.device import TensixDevice
+from tiletwin._families.tensix.device import NO_BFP_ADDITION, TensixDevice
 from tiletwin._formats.catalogue import BF16, FP32, Format
 from tiletwin._formats.tile_formats import TILE, SharedExponent, find_tile_format
 from tiletwin._ops.matmul.engine import Engine, Matrices
@@ -71,13 +72,14 @@ class TensixEngine(Engine):
             multiply(self.schedule, a.values, b.values, dst)
             return dst
         *early, last = spans(a.depth, (self.device.in0_block_w or a.depth or 1) * TILE) or [slice(0, 0)]
-        held = None
+        held, adds_last = None, self.device.packer_l1_acc and self.device.spill_last_block
         for block in early:
             self._accumulate(a, b, block, dst)
             held = self._spill(held if self.device.packer_l1_acc else None, dst)
-            dst = np.zeros_like(dst) if self.device.packer_l1_acc and block != early[-1] else self._reload(held)
+            starts_afresh = adds_last or (self.device.packer_l1_acc and block != early[-1])
+            dst = np.zeros_like(dst) if starts_afresh else self._reload(held)
         self._accumulate(a, b, last, dst)
-        return dst
+        return self._spill(held, dst) if adds_last and early else dst
 
     def finish(self, sums: Array) -> Array:
         return self.tensix.output(sums)
@@ -102,7 +104,8 @@ class TensixEngine(Engine):
             return note("spill.partial", dst.astype(np.float64) + (0 if held is None else held))
         packed = self.tensix.pack(dst, self.partial)
         if held is not None:
-            assert isinstance(self.partial, Format)
+            if not isinstance(self.partial, Format):  # ttnn itself spills in one only where nothing is added
+                raise NotModelledError(NO_BFP_ADDITION)
             packed = convert.add_in_memory(held, packed, self.partial)
         return note("spill.partial", packed)
 

@@ -10,7 +10,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.op import OpFunction, op
-from tiletwin._ops.options import choice
+from tiletwin._ops.options import choice, number
 from tiletwin._ops.vector.core import Core
 from tiletwin._ops.vector.drivers import Elementwise, elementwise
 from tiletwin._simd import cached_on_disk
@@ -116,9 +116,21 @@ def silu(x: Array) -> Any:
 
 
 @function
-def softplus(x: Array) -> Any:
-    """`log(1 + e^x)`."""
-    return np.logaddexp(x, 0)
+def softplus(
+    x: Array,
+    *,
+    beta: Annotated[float | None, number("The sharpness. The default is 1.")] = None,
+    threshold: Annotated[float | None, number("Where `beta * x` is above this, the result is x.")] = None,
+) -> Any:
+    """`log(1 + e^(beta * x)) / beta`."""
+    factor = 1 if beta is None else beta
+    return np.where(x * factor > (np.inf if threshold is None else threshold), x, np.logaddexp(x * factor, 0) / factor)
+
+
+@function
+def relu(x: Array) -> Any:
+    """`max(x, 0)`."""
+    return np.maximum(x, 0)
 
 
 @function
@@ -129,3 +141,13 @@ def gelu(
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which loses nothing to cancellation
         return x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return x * (_error_function(np.ravel(-x / math.sqrt(2)), True).reshape(x.shape) / 2)
+
+
+def _converted(core: Core, x: Array) -> Array:
+    return core.output(core.load(x, "first", "input.x", for_function=True))
+
+
+@op(Elementwise, lambda execution, x: elementwise(execution, _converted, x))
+def typecast(x: Array) -> Any:
+    """`x`, taken from the format `dtype` to `out_dtype` by the device itself."""
+    return x

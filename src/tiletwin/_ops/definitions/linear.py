@@ -1,9 +1,9 @@
 """`tiletwin.linear`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from tiletwin._arrays import Array
-from tiletwin._errors import InputError
+from tiletwin._errors import InputError, NotModelledError
 from tiletwin._ops.definitions.matmul import exact_product
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import engine_of
@@ -11,7 +11,8 @@ from tiletwin._ops.geometry import Arguments, Dependence, Geometry
 from tiletwin._ops.matmul.product import multiply
 from tiletwin._ops.matmul.shapes import matmul_shapes
 from tiletwin._ops.op import op
-from tiletwin._ops.vector.core import Core
+from tiletwin._ops.options import choice
+from tiletwin._ops.vector.core import Core, true_function
 from tiletwin._ops.vector.drivers import elementwise
 
 _STAGES = {
@@ -21,6 +22,16 @@ _STAGES = {
     "spill.sum": "the buffer that holds the sum",
     "accumulate.bias": "the rounding in the addition of the bias",
 }
+
+
+Activation = Annotated[
+    str | None, choice("A function of the result.", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+]
+
+
+def activation_function(activation: str) -> tuple[str, dict[str, str]]:
+    """The op, and its options."""
+    return ("gelu", {"approximate": "tanh"}) if activation == "gelu_tanh" else (activation, {})
 
 
 class Layer(Geometry):
@@ -47,7 +58,13 @@ class Layer(Geometry):
         return {"x": Dependence(rows, "mk"), "w": Dependence(given["w"], "nk"), **bias}
 
 
-def _compute(execution: Execution, x: Array, w: Array, bias: Array | None = None) -> Array:
+def _compute(
+    execution: Execution, x: Array, w: Array, bias: Array | None = None, activation: str | None = None
+) -> Array:
+    if activation:
+        raise NotModelledError(
+            "linear's activation is modelled only with preset=ttnn. Call the function on the result."
+        )
     if bias is None:
         return multiply(execution, x, w.T)
     engine = engine_of(execution.device)
@@ -60,10 +77,14 @@ def _compute(execution: Execution, x: Array, w: Array, bias: Array | None = None
 
 
 @op(Layer, _compute, "product", "add", stages=_STAGES, spreads=True)
-def linear(x: Array, w: Array, bias: Array | None = None) -> Any:
+def linear(x: Array, w: Array, bias: Array | None = None, *, activation: Activation = None) -> Any:
     """`x @ w.T + bias`, with `w` of shape (out, in) as in PyTorch.
 
     The bias is added after the whole sum and before the last rounding, where `matmul`'s `c` starts the sum.
     """
     product = exact_product(x, w.T)
-    return product if bias is None else product + bias.reshape(-1)
+    total = product if bias is None else product + bias.reshape(-1)
+    if activation is None:
+        return total
+    name, options = activation_function(activation)
+    return true_function(name, total, **options)

@@ -1,6 +1,7 @@
 """Softmax, the norms, and users' own reduce programs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -13,20 +14,58 @@ from tiletwin._errors import InputError
 from tiletwin._formats.tile_formats import TILE
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.op import OpFunction, op
-from tiletwin._ops.options import Axis, OpOption, number
-from tiletwin._ops.vector.drivers import Normalised, by_rows
+from tiletwin._ops.options import Axis, OpOption, array, number
+from tiletwin._ops.vector.core import Core
+from tiletwin._ops.vector.drivers import Normalised, additive, by_rows, elementwise
 from tiletwin._ops.vector.interpreter import SCALER, STAGES, read_constants, run_rows
 from tiletwin.programs import Program
 
 Eps = Annotated[float, number("A norm's eps.")]
 Scaler = Annotated[float | None, SCALER]
 EpsTile = Annotated[float | None, number("The value that fills the eps tile, in place of eps.")]
+Residual = Annotated[Array | None, array("Added to x first.")]
+_BEFORE_SOFTMAX = {
+    "input.mask": "the cast of the mask",
+    "multiply.logits": "the multiplier's lost bits in the product with the scale",
+    "accumulate.logits": "the accumulator's rounding of the product with the scale",
+    "accumulate.mask": "the rounding in the addition of the mask",
+}
+_BEFORE_NORM = {
+    "input.residual": "the cast of the residual",
+    "accumulate.residual": "the rounding in the addition of the residual",
+}
 
 
 def _run(execution: Execution, x: Array, axis: int, program: Program, **given: Any) -> Array:
     core = execution.core
     constants = read_constants(core, program, x.shape[axis], **given)
     return by_rows(execution, x, axis, partial(run_rows, core, program, constants=constants))
+
+
+def _softmax(
+    execution: Execution, x: Array, mask: Array | None = None, scale: float | None = None, **given: Any
+) -> Array:
+    def logits(core: Core, x: Array, mask: Array | None = None) -> Array:
+        x = core.load(x, "first", "input.x")
+        if scale is not None:
+            x = core.spill(core.binary("mul", x, core.constant(scale), "logits"), "chain", "spill.chain")
+        return x if mask is None else core.binary("add", x, core.load(additive(mask), "weight", "input.mask"), "mask")
+
+    if mask is not None or scale is not None:
+        x = elementwise(execution, logits, x, *([] if mask is None else [mask]))
+    return _run(execution, x, program=programs.SOFTMAX, **given)
+
+
+def _norm(execution: Execution, x: Array, program: Program, residual: Array | None = None, **given: Any) -> Array:
+    def add(core: Core, x: Array, residual: Array) -> Array:
+        x, residual = core.load(x, "first", "input.x"), core.load(residual, "second", "input.residual")
+        return core.binary("add", x, residual, "residual")
+
+    if "beta" in given and "beta" not in program.chain:
+        program = replace(program, chain=(*program.chain, "beta"))
+    return _run(
+        execution, x if residual is None else elementwise(execution, add, x, residual), program=program, **given
+    )
 
 
 def _rows(compute: Callable[..., Array], *steps: Step, **stages: str) -> Callable[[Callable[..., Any]], OpFunction]:
@@ -46,9 +85,17 @@ def _affine(x: Array, axis: int, gamma: Array | None, beta: Array | None = None)
     return x * (1 if gamma is None else gamma.reshape(shape)) + (-0.0 if beta is None else beta.reshape(shape))
 
 
-@_rows(partial(_run, program=programs.SOFTMAX), "max", "add")
-def softmax(x: Array, *, axis: Axis = -1, scaler: Scaler = None) -> Any:
+@_rows(_softmax, "max", "add", **_BEFORE_SOFTMAX)
+def softmax(
+    x: Array,
+    *,
+    axis: Axis = -1,
+    scale: Annotated[float | None, number("A factor on the values, before the mask and the softmax.")] = None,
+    mask: Annotated[Array | None, array("Added to the values. A boolean one is True where a value is seen.")] = None,
+    scaler: Scaler = None,
+) -> Any:
     """`exp(x - max(x))`, over its sum."""
+    x = x * (1 if scale is None else scale) + (0 if mask is None else additive(mask))
     powers = np.exp(x - x.max(axis, keepdims=True))
     return powers / _sum(powers, axis, scaler)
 
@@ -85,7 +132,7 @@ def l2_norm(x: Array, *, axis: Axis = -1, eps: Eps = 1e-12, scaler: Scaler = Non
     return x / np.sqrt(_sum(x * x, axis, scaler, eps, eps_tile))
 
 
-@_rows(partial(_run, program=programs.RMS_NORM), "mean")
+@_rows(partial(_norm, program=programs.RMS_NORM), "mean", **_BEFORE_NORM)
 def rms_norm(
     x: Array,
     gamma: Array | None = None,
@@ -94,12 +141,15 @@ def rms_norm(
     eps: Eps = 1e-5,
     scaler: Scaler = None,
     eps_tile: EpsTile = None,
+    beta: Annotated[Array | None, array("Added to the result.")] = None,
+    residual: Residual = None,
 ) -> Any:
     """`x * gamma / sqrt(mean(x * x) + eps)`. Without gamma, its step is left out."""
-    return _affine(x / np.sqrt(_sum(x * x, axis, scaler, eps, eps_tile, True)), axis, gamma)
+    x = x if residual is None else x + residual
+    return _affine(x / np.sqrt(_sum(x * x, axis, scaler, eps, eps_tile, True)), axis, gamma, beta)
 
 
-@_rows(partial(_run, program=programs.LAYER_NORM), "add", "mean", "centre")
+@_rows(partial(_norm, program=programs.LAYER_NORM), "add", "mean", "centre", **_BEFORE_NORM)
 def layer_norm(
     x: Array,
     gamma: Array | None = None,
@@ -109,8 +159,10 @@ def layer_norm(
     eps: Eps = 1e-5,
     scaler: Scaler = None,
     eps_tile: EpsTile = None,
+    residual: Residual = None,
 ) -> Any:
     """`(x - mean(x)) * gamma / sqrt(variance(x) + eps) + beta`, with the variance in a second pass."""
+    x = x if residual is None else x + residual
     centred = x - _sum(x, axis, scaler, mean=True)
     return _affine(centred / np.sqrt(_sum(centred * centred, axis, scaler, eps, eps_tile, True)), axis, gamma, beta)
 

@@ -22,6 +22,11 @@ def _arrays(arguments: Arguments) -> dict[str, Array]:
     return {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
 
 
+def additive(mask: Array) -> Array:
+    """A boolean mask is True where a value is seen."""
+    return np.where(mask, np.float32(0), np.float32(-np.inf)) if mask.dtype == bool else mask
+
+
 class Elementwise(Geometry):
     """Each output depends on the same element of every array."""
 
@@ -59,7 +64,7 @@ def elementwise(execution: Execution, compute: Callable[..., Array], *given: Arr
     return result.reshape(shape)
 
 
-def _band(length: int) -> int:
+def band_of(length: int) -> int:
     """How many lines of this length to take at once. A sum has one lane for each."""
     return ceil_div(PIECE, length * TILE) * TILE
 
@@ -114,7 +119,7 @@ def pool(execution: Execution, geometry: Pooled, compute: Callable[[Array, int],
         data = core.load(matrices[batch, lines] if across_rows else matrices[batch, :, lines], "first", "input.x")
         result[batch, lines] = core.output(compute(data, int(across_rows))).reshape(-1)
 
-    bands = spans(result.shape[1], _band(geometry.depth))
+    bands = spans(result.shape[1], band_of(geometry.depth))
     execution.run([partial(piece, *index) for index in product(range(len(matrices)), bands)])
     return result.reshape(geometry.result_shape)
 
@@ -167,7 +172,7 @@ def by_rows(execution: Execution, x: Array, axis: int, compute: Callable[[Array]
     """`compute` is given a band of lines along `axis`, as rows."""
     lines, result_type = x.swapaxes(axis, -1), execution.core.result_type
     rows = lines.reshape(-1, lines.shape[-1])
-    bands = spans(len(rows), _band(rows.shape[1]))
+    bands = spans(len(rows), band_of(rows.shape[1]))
     if len(bands) == 1 and not execution.progress:
         result = compute(rows)
     else:

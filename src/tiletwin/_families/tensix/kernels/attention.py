@@ -15,7 +15,6 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.counterfactuals import covers
-
 from tiletwin._families.tensix.kernels.steps import ONE, Steps, kernel, whole_tiles
 from tiletwin._formats.catalogue import BF16, FP32, Format
 from tiletwin._formats.tile_formats import TILE, SharedExponent
@@ -106,7 +105,7 @@ class _FlashAttention:
 
         out, total = parts[:, :, 0], sums[:, :, 0]
         for chunk in range(1, visits[-1]):
-            first = np.searchsorted(visits, chunk, "right")
+            first = int(np.searchsorted(visits, chunk, "right"))
             factor = factors[:, first:, chunk - 1]
             out = _renewed(out, first, self._carried(out[:, first:], factor, parts[:, first:, chunk]))
             total = _renewed(total, first, self._carried_sum(total[:, first:], factor, sums[:, first:, chunk]))
@@ -126,7 +125,9 @@ class _FlashAttention:
         def add(held: Array, part: Array) -> Array:
             if not self.steps.exact:
                 return note(stage, convert.add_in_memory(held, part, fmt))
-            return rounding(self.steps.exact, stage, held.astype(np.float64) + part, partial(convert.from_host, fmt=fmt))
+            return rounding(
+                self.steps.exact, stage, held.astype(np.float64) + part, partial(convert.from_host, fmt=fmt)
+            )
 
         return reduce(add, parts)
 
@@ -230,7 +231,7 @@ class _FlashAttention:
         if self.streams:
             return self._carried(earlier, factor, part)
         scaled = self.steps.binary("mul", self._read(earlier, "spill.partial"), factor, "rescale")
-        return self.steps.binary("add", *(self._read(x, "spill.partial") for x in (part, scaled)), step="sum")
+        return self.steps.binary("add", self._read(part, "spill.partial"), self._read(scaled, "spill.partial"), "sum")
 
     def _inverse(self, sums: Array) -> Array:
         steps = self.steps
@@ -276,7 +277,9 @@ def _attention(
 
     run_all([partial(lay_out, number) for number in range(len(k))], execution.threads)
     together = ceil_div(_SCORES_AT_ONCE, min(queries, _QUERIES_AT_ONCE) * keys)
-    execution.run([partial(piece, *index) for index in product(spans(len(q), together), spans(queries, _QUERIES_AT_ONCE))])
+    execution.run(
+        [partial(piece, *index) for index in product(spans(len(q), together), spans(queries, _QUERIES_AT_ONCE))]
+    )
     return result.reshape(*batch, queries, size)
 
 

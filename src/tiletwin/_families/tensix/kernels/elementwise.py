@@ -11,7 +11,6 @@ from tiletwin._devices.counterfactuals import covers
 from tiletwin._families.tensix.kernels.steps import Steps, kernel
 from tiletwin._formats.catalogue import BF16, FP32
 from tiletwin._ops.execution import Execution
-from tiletwin._ops.stages import rounding
 from tiletwin._ops.vector.core import Operation, Role
 from tiletwin._ops.vector.drivers import elementwise
 from tiletwin._units.tensix import sfpu
@@ -39,7 +38,7 @@ def _on_sfpu(operation: str, steps: Steps, a: Array, b: Array) -> Array:
 
 
 def _gated(compute: Callable[..., Array], steps: Steps, a: Array, b: Array) -> Array:
-    return compute(steps, steps.stored(steps.function("silu", a), "first", "spill.silu", for_function=True), b)
+    return compute(steps, steps.packed(steps.function("silu", a), steps.formats["first"], "spill.silu"), b)
 
 
 def _arithmetic(
@@ -74,7 +73,10 @@ _OPERATIONS: tuple[Operation, ...] = ("add", "sub", "mul")
 KERNELS = (
     *(kernel("ttnn", name, partial(_function, name)) for name in FUNCTIONS),
     *(kernel("ttnn", op, partial(_arithmetic, partial(_on_matrix_unit, op), False)) for op in _OPERATIONS),
-    *(kernel("ttnn_sfpu", op, partial(_arithmetic, partial(_on_sfpu, op), True), _STAGES) for op in (*_OPERATIONS, "div")),
+    *(
+        kernel("ttnn_sfpu", op, partial(_arithmetic, partial(_on_sfpu, op), True), _STAGES)
+        for op in (*_OPERATIONS, "div")
+    ),
     kernel("ttnn", "silu_mul", partial(_arithmetic, partial(_gated, partial(_on_matrix_unit, "mul")), False)),
     kernel("ttnn_sfpu", "silu_mul", partial(_arithmetic, partial(_gated, partial(_on_sfpu, "mul")), True)),
     kernel("ttnn", "typecast", _typecast),

@@ -77,11 +77,12 @@ def _run(
     axis: int,
     eps: float,
     residual: Array | None = None,
-    **weights: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
 ) -> Array:
     gamma, beta = (
-        whole_tiles(steps.load(weights[name].reshape(1, -1), "weight", f"input.{name}"), 1) if name in weights else None
-        for name in ("gamma", "beta")
+        None if row is None else whole_tiles(steps.load(row.reshape(1, -1), "weight", stage), 1)
+        for row, stage in ((gamma, "input.gamma"), (beta, "input.beta"))
     )
     norm = _Norm(centred, steps.argument(eps, BF16), steps.argument(1 / x.shape[axis], FP32), gamma, beta)
     return as_rows(execution, steps, axis, partial(rows, steps, norm), x, residual)

@@ -1,6 +1,7 @@
 """What ttnn's kernels do to tiles, beyond the steps of a reduce program, and how they are spread over threads."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.evidence import Evidence
 from tiletwin._families.tensix.core import TensixCore
 from tiletwin._formats.catalogue import Format
-from tiletwin._formats.tile_formats import TILE, SharedExponent
+from tiletwin._formats.tile_formats import TILE, SharedExponent, TileFormat
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import LibraryKernel
 from tiletwin._ops.stages import note, rounding
@@ -51,6 +52,10 @@ class Steps(TensixCore):
     def source(self, role: Role) -> Format:
         return self.tensix.source_format(self.formats[role])
 
+    def packed(self, dst: Array, fmt: TileFormat, stage: str) -> Array:
+        """A result that the next call takes straight back into Dst."""
+        return rounding(self.exact, stage, dst, lambda x: self.tensix.pack(x, fmt))
+
     def reused(self, dst: Array, fmt: Format, stage: str) -> Array:
         """Dst, cut to the format of a source register."""
         return rounding(self.exact, stage, dst, lambda x: convert.unpack(x, fmt))
@@ -70,6 +75,7 @@ def kernel(name: str, op: str, run: Callable[..., Array], stages: Mapping[str, s
     def with_steps(execution: Execution, **arguments: Any) -> Array:
         return run(execution, _steps_of(execution.device), **arguments)
 
+    with_steps.__signature__ = inspect.signature(run)  # type: ignore[attr-defined]
     return LibraryKernel(name, op, with_steps, TTNN, stages or {})
 
 

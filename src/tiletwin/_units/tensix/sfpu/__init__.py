@@ -16,9 +16,9 @@ from tiletwin._units.tensix.convert import words
 from tiletwin._units.tensix.sfpu import algebraic, exponential, special
 from tiletwin._units.tensix.sfpu.instructions import Sfpu
 
-__all__ = ["Sfpu", "apply"]
+__all__ = ["FUNCTIONS", "Sfpu", "apply"]
 
-_FUNCTIONS: dict[str, Callable[..., Value]] = {
+FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": algebraic.add,
     "sub": algebraic.sub,
     "mul": algebraic.mul,
@@ -43,7 +43,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "softplus": exponential.softplus,
     "erf": special.erf,
     "gelu": special.gelu,
-    "gelu_tanh": special.gelu_tanh,
+    "tanh.gelu": special.gelu_tanh,
     "sin": special.sin,
     "cos": special.cos,
 }
@@ -55,7 +55,7 @@ class _Apply(LaneKernel):
     function: str
 
     def compute(self, *operands: Value) -> Value:
-        return self.sfpu.stored(_FUNCTIONS[self.function](self.sfpu, *(x.bits for x in operands))).view(np.float32)
+        return self.sfpu.stored(FUNCTIONS[self.function](self.sfpu, *(x.bits for x in operands))).view(np.float32)
 
 
 def apply(sfpu: Sfpu, function: str, *dst: Array) -> Array:
