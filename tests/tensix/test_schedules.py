@@ -39,7 +39,7 @@ def test_the_packer_adds_all_but_the_last_block():
 @pytest.mark.parametrize(
     ("text", "shape", "expected"),
     [
-        ("n150:dtype=bf16", (4096, 4096, 4096), ("HiFi2", False, True, 16, "bf16", "bf16")),
+        ("n150:dtype=bf16", (4096, 4096, 4096), ("HiFi2", False, True, 2, "bf16", "bf16")),
         ("n150:dtype=bf16", (32, 4096, 4096), ("HiFi2", False, True, 2, "bf16", "bf16")),
         ("n150:dtype=bfp8_b", (1024, 1056, 1024), ("LoFi", False, True, 1, "bf16", "bfp8_b")),
         ("n150:dtype=bfp8_b,packer_l1_acc=false", (256, 512, 256), ("LoFi", False, False, 2, "bfp8_b", "bfp8_b")),

@@ -103,6 +103,7 @@ class TensixDevice(Device):
     fuse_activation: bool | None = setting(flag, "linear's activation runs on Dst, and not on the stored result.")
     numeric_stable: bool | None = setting(flag, "ttnn's softmax subtracts the maximum. The default is true.")
     reduce_slices: int | None = setting(count, "The slices of a tall matrix that ttnn sums apart.")
+    reduce_columns: int | None = setting(count, "The last axis's length, where ttnn sums over the last two.")
     q_chunk_size: int | None = setting(_whole_tiles, "The queries that ttnn's attention takes at a time.")
     k_chunk_size: int | None = setting(_whole_tiles, "The keys that ttnn's attention takes at a time.")
     exp_approx_mode: bool | None = setting(flag, "Which exponentials ttnn's attention uses.")

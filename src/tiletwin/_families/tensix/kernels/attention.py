@@ -236,7 +236,7 @@ class _FlashAttention:
     def _inverse(self, sums: Array) -> Array:
         steps = self.steps
         total = steps.sum(self._read(sums, "spill.column.sum").reshape(-1, TILE), 1, ONE).reshape(*sums.shape[:2], 1)
-        name = "ttnn.reciprocal" if self.streams and not steps.tensix.wormhole else "inline.reciprocal"
+        name = "ttnn.reciprocal" if self.streams else "inline.reciprocal"
         inverse = steps.reciprocal(self._read(total, "spill.column.sum"), name)
         return self._read(self._pack(inverse, self.wide, "spill.column.reciprocal"), "spill.column.reciprocal")
 

@@ -24,7 +24,7 @@ FUNCTIONS = (
 def _function(name: str, execution: Execution, steps: Steps, x: Array, **options: Any) -> Array:
     def piece(_: object, x: Array) -> Array:
         dst = steps.load(x, "first", "input.x", for_function=True)
-        return steps.output(steps.reciprocal(dst) if name == "reciprocal" else steps.function(name, dst, **options))
+        return steps.output(steps.function(name, dst, **options))
 
     return elementwise(execution, piece, x)
 

@@ -6,12 +6,12 @@ from functools import partial, reduce
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._errors import NotModelledError
+from tiletwin._errors import InputError, NotModelledError
 from tiletwin._families.tensix.kernels.steps import Steps, along, by_lines, kernel, whole_tiles
-from tiletwin._formats.catalogue import FP32
+from tiletwin._formats.catalogue import BF16, FP32
 from tiletwin._formats.tile_formats import TILE
 from tiletwin._ops.execution import Execution
-from tiletwin._ops.stages import note
+from tiletwin._ops.stages import note, rounding
 from tiletwin._ops.vector.drivers import Pooled
 from tiletwin._parallel import ceil_div, spans
 from tiletwin._units.tensix.eltwise import eltwise, largest
@@ -45,8 +45,8 @@ def _lane_sum(steps: Steps, x: Array, axis: int, factor: float) -> Array:
 
 def _sum(on_sfpu: bool, steps: Steps, factor: float, axis: int, x: Array) -> Array:
     """A tall matrix is cut into `reduce_slices`, whose Float32 sums a second kernel adds."""
-    x = steps.load(x, "first", "input.x", for_function=on_sfpu)
     first = _lane_sum if on_sfpu else _tile_sum
+    x = steps.load(x, "first", "input.x", for_function=on_sfpu)
     slices = steps.tensix.device.reduce_slices or 1
     if slices == 1:
         return steps.output(first(steps, x, axis, factor))
@@ -56,6 +56,25 @@ def _sum(on_sfpu: bool, steps: Steps, factor: float, axis: int, x: Array) -> Arr
         return steps.output(_lane_sum(steps, sums, axis, factor))
     fmt = steps.tensix.source_format(FP32)
     return steps.output(steps.sum(steps.reused(sums, fmt, "spill.column.sum"), axis, steps.argument(factor, fmt)))
+
+
+def _sum_planes(on_sfpu: bool, op: str, steps: Steps, factor: float, axis: int, x: Array) -> Array:
+    """Each line is a matrix of `reduce_columns` columns. One call sums its rows, and a second one those sums."""
+    tensix, columns = steps.tensix, steps.tensix.device.reduce_columns or 1
+    if x.shape[axis] % columns:
+        raise InputError(f"reduce_columns={columns} does not divide the {x.shape[axis]} values of a sum.")
+    add = _lane_sum if on_sfpu else _tile_sum
+    rows = np.moveaxis(x, axis, 1).reshape(-1, columns)
+    sums = add(steps, steps.load(rows, "first", "input.x", for_function=on_sfpu), 1, 1)
+    fmt = FP32 if op == "sum" and steps.formats["first"] == BF16 and tensix.dst == FP32 else tensix.out_format
+    sums = rounding(steps.exact, "spill.column.sum", sums, lambda x: tensix.unpack(tensix.pack(x, fmt), fmt, on_sfpu))
+    sums = sums.reshape(x.shape[1 - axis], -1).T
+    total = (
+        add(steps, sums, 0, factor)
+        if on_sfpu
+        else steps.sum(sums, 0, steps.argument(factor, tensix.source_format(fmt)))
+    )
+    return np.moveaxis(steps.output(total.T), 1, axis)
 
 
 def _sum_batches(steps: Steps, factor: float, axis: int, x: Array) -> Array:
@@ -91,6 +110,11 @@ KERNELS = (
         kernel(name, op, partial(_run, op, partial(_sum if op in SUMS else _max, name == "ttnn_sfpu")))
         for name in ("ttnn", "ttnn_sfpu")
         for op in (*SUMS, *MAXIMA)
+    ),
+    *(
+        kernel(name, op, partial(_run, op, partial(_sum_planes, name == "ttnn_planes_sfpu", op)))
+        for name in ("ttnn_planes", "ttnn_planes_sfpu")
+        for op in ("sum", "mean")
     ),
     kernel("ttnn_batch", "sum", partial(_run, "sum", _sum_batches)),
 )

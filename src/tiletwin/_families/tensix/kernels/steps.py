@@ -39,6 +39,11 @@ class Steps(TensixCore):
                 return note(stage, _ARITHMETIC[meant](*wide) if meant in _ARITHMETIC else true_function(meant, *wide))
         return note(stage, sfpu.apply(_in_mode(self.sfpu, approximate), name, *dst))
 
+    def function(self, name: str, x: Array, **options: Any) -> Array:
+        if name == "square":
+            return self.lanes("ttnn.square", "function.square", x)
+        return self.reciprocal(x) if name == "reciprocal" else super().function(name, x, **options)
+
     def reciprocal(self, dst: Array, name: str = "ttnn.reciprocal", approximate: bool | None = None) -> Array:
         name = "reciprocal" if self.sfpu.herrera_reciprocal else name
         return self.lanes(name, "function.reciprocal", dst, approximate=approximate)

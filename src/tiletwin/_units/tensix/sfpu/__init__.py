@@ -26,6 +26,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "truncating.add": Sfpu.add,
     "truncating.mul": Sfpu.mad,
     "square": algebraic.square,
+    "ttnn.square": algebraic.ttnn_square,
     "relu": algebraic.relu,
     "narrow": algebraic.narrow,
     "reciprocal": algebraic.reciprocal,

@@ -70,6 +70,10 @@ def square(sfpu: Sfpu, x: Value) -> Value:
     return sfpu.for_dst(sfpu.mad(x, x))
 
 
+def ttnn_square(sfpu: Sfpu, x: Value) -> Value:
+    return _to_even(sfpu, sfpu.mad(x, x))
+
+
 def relu(sfpu: Sfpu, x: Value) -> Value:
     return where(x < 0, 0, x)
 
@@ -103,10 +107,8 @@ def ttnn_reciprocal(sfpu: Sfpu, x: Value) -> Value:
 
 
 def inline_reciprocal(sfpu: Sfpu, x: Value) -> Value:
-    """The reciprocal of attention's sums."""
-    if sfpu.approximate:
-        return refined_reciprocal(sfpu, x, 0)
-    return sfpu.for_dst(refined_reciprocal(sfpu, x, 2 if sfpu.fp32_dst else 1))
+    """The reciprocal of the older attention kernel's sums, in an fp32 Dst."""
+    return refined_reciprocal(sfpu, x, 0 if sfpu.approximate else 2)
 
 
 def refined_reciprocal(sfpu: Sfpu, x: Value, steps: int) -> Value:

@@ -96,8 +96,12 @@ def reduction(call: HostCall) -> Choice:
     if call.op not in SUMS:
         return Choice(settings)
     settings["reduce_slices"] = 1
+    if axes == [len(shape) - 2, len(shape) - 1] and call.op in ("sum", "mean") and max(shape[-2:]) > TILE:
+        return Choice(
+            settings | {"kernel": "ttnn_planes_sfpu" if on_sfpu else "ttnn_planes", "reduce_columns": shape[-1]}
+        )
     if len(axes) > 1:
-        return Choice(settings, unlike_ttnn("sums along one axis after another"))
+        return Choice(settings, unlike_ttnn("takes these axes one after another"))
     (axis,) = axes
     if (
         call.op == "sum"
