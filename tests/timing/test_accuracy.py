@@ -136,6 +136,7 @@ def siglip_cycles(row):
     return price_plan(space, parse_plan(space, text)).cycles
 
 
+@pytest.mark.slow
 def test_plan_totals_are_close_and_rank_the_reduction_batching():
     rows = rows_of("ipu21_mlp_plans.csv")
     timed = [(row, int(row["cycles"]), siglip_cycles(row)) for row in rows]

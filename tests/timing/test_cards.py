@@ -8,6 +8,7 @@ import pytest
 
 import tiletwin as tw
 from tiletwin._devices import lookup
+from tiletwin._timing.gpu import gemm
 
 # The vendors' dense 16-bit TFLOP/s and GB/s. The p150's are for 110 cores at LoFi.
 RATED = {
@@ -74,6 +75,15 @@ def test_tune_prices_a_batch_by_its_right_operands():
         own.seconds,
         shared.seconds,
     ]
+
+
+def test_the_compiled_search_gives_the_interpreted_ones_bits(monkeypatch):
+    def prices(searches):
+        monkeypatch.setattr(gemm, "_searches", itertools.repeat(searches))
+        shapes = itertools.product(("a100", "l40s:dtype=e4m3"), (1, 333, 9000), (48, 7001), (100, 4096))
+        return [tw.estimate("matmul", m=m, k=k, n=n, device=device) for device, m, k, n in shapes]
+
+    assert prices(0) == prices(10**9)
 
 
 def test_only_a_warm_cache_beats_dram():

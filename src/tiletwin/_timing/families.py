@@ -12,21 +12,21 @@ from tiletwin._timing.ipu import kernels
 from tiletwin._timing.ipu.partitions import IpuSpace
 from tiletwin._timing.keywords import Keywords
 from tiletwin._timing.model import Job
-from tiletwin._timing.planning.space import Layer, Space
+from tiletwin._timing.planning.space import PlannedGemm, Space
 from tiletwin._timing.tensix import layout
 from tiletwin._timing.tensix.placements import TensixSpace
 from tiletwin._timing.vector import vector_ops
 
 JobReader = Callable[[Any, Keywords], Job]
 BATCHED = ("bmm", "batched_matmul")
-_MATMULS = ("matmul", "gemm", *BATCHED)
+_MATMULS = ("matmul", "gemm", "linear", *BATCHED)
 
 
 class Pricing(NamedTuple):
     kernels: Mapping[str, JobReader]
     vector: JobReader | None
     """For every vector op alike."""
-    plans: Callable[[Any, Sequence[Layer], Keywords, Calibration], Space[Any]] | None = None
+    plans: Callable[[Any, Sequence[PlannedGemm], Keywords, Calibration], Space[Any]] | None = None
 
 
 PRICING = {

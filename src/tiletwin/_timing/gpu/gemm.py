@@ -4,6 +4,7 @@ The library's choice of tile and K split is hidden, so the model takes whichever
 The search is compiled, since a fit repeats it millions of times.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ _MOST_SPLITS = 64
 _PARTS = ("launch", "multiply", "padding", "last wave", "tile set-up", "promotion", "split k", "dram", "quantise")
 _MOST_WEIGHT_COPIES = 5
 _BEST_SUSTAINED_SHARE = 0.9
+_INTERPRETED_SEARCHES = 400
+_searches = itertools.count()
 
 
 class GemmShape(NamedTuple):
@@ -136,12 +139,18 @@ def _numbers(parameters: Parameters) -> tuple[float, ...]:
     return tuple([parameters.get(name, 1.0) for name in _NAMES])
 
 
+def _searched(shape: GemmShape, parameters: Parameters) -> tuple[float, ...]:
+    """Compiling takes seconds, which one command or one whole model would never repay. Both give the same bits."""
+    search = _search.py_func if next(_searches) < _INTERPRETED_SEARCHES else _search
+    return tuple(search(tuple(shape), _numbers(parameters)))
+
+
 def _price(shape: GemmShape, parameters: Parameters) -> Parts:
-    return dict(zip(_PARTS, _search(tuple(shape), _numbers(parameters)), strict=False))
+    return dict(zip(_PARTS, _searched(shape, parameters), strict=False))
 
 
 def _schedule(shape: GemmShape, parameters: Parameters) -> dict[str, object]:
-    height, width, split, load = _search(tuple(shape), _numbers(parameters))[len(_PARTS) :]
+    height, width, split, load = _searched(shape, parameters)[len(_PARTS) :]
     return {"tile": f"{height:.0f}x{width:.0f}", "split_k": int(split), "waves": math.ceil(load)}
 
 

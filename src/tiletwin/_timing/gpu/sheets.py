@@ -48,7 +48,8 @@ class GpuCard(NamedTuple):
         """A product is taken to cost the same energy on both. The CUDA cores never reach the power limit."""
         if other is self or kind in ("fp32", "fp64") or kind not in other.fma_per_sm or not self.watts:
             return 1.0
-        return self.watts / self.peak(kind) / (other.watts / other.peak(kind))
+        ratio = self.watts / self.peak(kind) / (other.watts / other.peak(kind))
+        return ratio if other.name == self.like else min(ratio, 1.0)  # an unlike card's energy promises no gain
 
 
 @functools.cache

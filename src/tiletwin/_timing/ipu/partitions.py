@@ -15,7 +15,7 @@ from tiletwin._timing.ipu.movement import CAST, FILL, PACK, UNPACK
 from tiletwin._timing.ipu.tile import HERTZ, TENSOR_BYTES, TILES, TileShape
 from tiletwin._timing.keywords import Keywords, extent, listed, read_bytes
 from tiletwin._timing.model import CostModel, Job, Parts, ceil_div
-from tiletwin._timing.planning.space import Layer, Rejected, Space
+from tiletwin._timing.planning.space import PlannedGemm, Rejected, Space
 
 EXCHANGE_TABLE_BYTES = 32 * 1024
 AUDIT_REVISION = "0922"
@@ -58,7 +58,7 @@ class IpuSpace(Space[Grid]):
     hertz = HERTZ
 
     def __init__(
-        self, device: IpuDevice, layers: Sequence[Layer], keywords: Keywords, calibration: Calibration
+        self, device: IpuDevice, layers: Sequence[PlannedGemm], keywords: Keywords, calibration: Calibration
     ) -> None:
         self.layers = layers
         self.tiles = tiles = keywords.take(extent, "tiles") or TILES

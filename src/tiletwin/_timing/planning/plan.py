@@ -142,7 +142,7 @@ def plan(
     against: CalibrationLike = None,
     **keywords: object,
 ) -> Planning:
-    """Search the plans of a GEMM or an MLP on `ipu21`, `n150` or `p150`, and give the `top` quickest.
+    """Search the plans of a GEMM or an MLP, and give the `top` quickest. `device` is ipu21, n150 or p150.
 
     `workload` is `gemm` or `mlp`, which take `m`, `k` and `n`, or `siglip`. All take `batch` and `budget`, the bytes of
     one tile or core. `trace` is a plan, or several, to price and compare. `calibration` is a file from

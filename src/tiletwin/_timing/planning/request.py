@@ -9,12 +9,12 @@ from tiletwin._errors import InputError, NotModelledError, unknown
 from tiletwin._timing.calibration import Calibration
 from tiletwin._timing.families import PRICING
 from tiletwin._timing.keywords import Keywords, extent
-from tiletwin._timing.planning.space import Layer, Space, gemm, mlp
+from tiletwin._timing.planning.space import PlannedGemm, Space, gemm, mlp
 
 _SIGLIP = (729, 1152, 4304)
 
 
-def _layers(keywords: Keywords) -> tuple[Layer, ...]:
+def _layers(keywords: Keywords) -> tuple[PlannedGemm, ...]:
     if keywords.kernel not in ("gemm", "matmul", "mlp", "siglip"):
         raise InputError(unknown("workload", keywords.kernel, ("gemm", "mlp", "siglip")))
     m, k, n = _SIGLIP if keywords.kernel == "siglip" else map(keywords.need, "mkn")

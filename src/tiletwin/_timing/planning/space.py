@@ -13,20 +13,20 @@ Choice = TypeVar("Choice")
 LARGEST_EXTENT = 2**20
 
 
-class Layer(NamedTuple):
+class PlannedGemm(NamedTuple):
     name: str
     m: int
     k: int
     n: int
 
 
-def gemm(m: int, k: int, n: int) -> tuple[Layer, ...]:
+def gemm(m: int, k: int, n: int) -> tuple[PlannedGemm, ...]:
     if max(m, k, n) > LARGEST_EXTENT:
         raise InputError(f"The planner takes extents up to {LARGEST_EXTENT:,}, not {max(m, k, n):,}.")
-    return (Layer("gemm", m, k, n),)
+    return (PlannedGemm("gemm", m, k, n),)
 
 
-def mlp(m: int, k: int, n: int, out: int) -> tuple[Layer, ...]:
+def mlp(m: int, k: int, n: int, out: int) -> tuple[PlannedGemm, ...]:
     """`[m, k] x [k, n]`, GeLU, and then `x [n, out]`."""
     return gemm(m, k, n)[0]._replace(name="up"), gemm(m, n, out)[0]._replace(name="down")
 
@@ -41,7 +41,7 @@ class Space(ABC, Generic[Choice]):
     So for each link, each layer can be searched alone.
     """
 
-    layers: Sequence[Layer]
+    layers: Sequence[PlannedGemm]
     links: Sequence[str]
     budget: int
     """Bytes on a tile or core."""

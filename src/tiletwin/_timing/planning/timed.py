@@ -10,7 +10,7 @@ from tiletwin._timing.keywords import Keywords, extent
 from tiletwin._timing.model import Job, ceil_div
 from tiletwin._timing.planning.request import read_space
 from tiletwin._timing.planning.search import PlanSearch, parse_plan
-from tiletwin._timing.planning.space import Layer, Rejected, Space
+from tiletwin._timing.planning.space import PlannedGemm, Rejected, Space
 
 LAYER_COLUMNS = frozenset(
     f"{layer}_{name}" for layer in ("up", "down") for name in ("grid", "batch", "rows", "cols", "k")
@@ -24,7 +24,7 @@ def _largest(value: object) -> int:
     return max(map(extent, str(value).split("-")))
 
 
-def _layer_text(layer: Layer, cells: Keywords) -> str | None:
+def _layer_text(layer: PlannedGemm, cells: Keywords) -> str | None:
     """A layer's plan, from its grid or from the extents on one tile."""
     grid = cells.take(str, f"{layer.name}_grid")
     sizes = [cells.take(_largest, f"{layer.name}_{name}") for name in ("rows", "cols", "k")]

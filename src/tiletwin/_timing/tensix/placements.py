@@ -11,7 +11,7 @@ from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._timing.calibration import Calibration
 from tiletwin._timing.keywords import Keywords, read_bytes
 from tiletwin._timing.model import Parts
-from tiletwin._timing.planning.space import Layer, Rejected, Space
+from tiletwin._timing.planning.space import PlannedGemm, Rejected, Space
 from tiletwin._timing.tensix import layout
 from tiletwin._timing.tensix.matmul import MATMUL, Blocks, TensixShape
 
@@ -36,7 +36,7 @@ class TensixSpace(Space[Placement]):
     links = _PLACES
 
     def __init__(
-        self, device: TensixDevice, layers: Sequence[Layer], keywords: Keywords, calibration: Calibration
+        self, device: TensixDevice, layers: Sequence[PlannedGemm], keywords: Keywords, calibration: Calibration
     ) -> None:
         card, budget = layout.card_of(device), keywords.take(read_bytes, "budget")
         if budget and budget > card.l1_bytes:
