@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
-BENCHMARKS := matmul cuda_kernels tensix shapes whole_models fitting timing sparse_core
+BENCHMARKS := matmul more_chips cuda_kernels tensix shapes whole_models fitting timing sparse_core
 
 .PHONY: demo test lint bench
 

@@ -20,6 +20,7 @@ from tiletwin._cli import (
     run,
     shim,
     sparse,
+    survey,
     tune,
     verify,
 )
@@ -34,6 +35,7 @@ COMMANDS = (
     explain.explain,
     diagnose.diagnose,
     tune.tune,
+    survey.survey,
     probe.probe,
     verify.verify,
     generate.generate,

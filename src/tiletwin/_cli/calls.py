@@ -40,16 +40,22 @@ def _from_text(op: Op, key: str, text: str | bool) -> object:
         raise InputError(f"Cannot read {text!r} as {spelling}. {option.meaning}") from None
 
 
+def read_arrays(
+    op: Op, operands: list[str], options: Mapping[str, str | bool | None], **more: str
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The op's arguments by name, and the source of each array. `more` names further arrays."""
+    given = op.bind(operands, {key: _from_text(op, key, text) for key, text in options.items() if text is not None})
+    sources = {key: x for key, x in given.items() if key in op.operands or op.options[key].is_array} | more
+    return given | dict(zip(sources, load_all(*sources.values()), strict=True)), sources
+
+
 def read_command(
     name: str, operands: list[str], device: str, options: Mapping[str, str | bool | None], **more: str
 ) -> CommandCall:
-    """`more` names further arrays. The cheap checks come before any file is read."""
+    """The cheap checks come before any file is read."""
     op, chosen = find_op(name), lookup.device(device)
-    given = op.bind(operands, {key: _from_text(op, key, text) for key, text in options.items() if text is not None})
-    sources = {key: x for key, x in given.items() if key in op.operands or op.options[key].is_array} | more
-    return CommandCall(
-        op, given | dict(zip(sources, load_all(*sources.values(), device=chosen), strict=True)), chosen, sources
-    )
+    arguments, sources = read_arrays(op, operands, options, **more)
+    return CommandCall(op, arguments, chosen, sources)
 
 
 def device_data(device: Device) -> dict[str, object]:

@@ -1,11 +1,14 @@
 """`tiletwin devices`."""
 
+from textwrap import fill
 from typing import Annotated, Any
 
 import typer
 
 from tiletwin._cli import options
 from tiletwin._cli.output import print_fields, print_json, print_table, print_text
+
+_PRODUCTS_SHOWN = 3
 
 
 def devices(
@@ -39,18 +42,20 @@ def _print_all(chips: list[dict[str, Any]]) -> None:
         [
             (
                 chip["architecture"],
-                " ".join(chip["products"]),
+                " ".join(chip["products"][:_PRODUCTS_SHOWN]) + " ..." * (len(chip["products"]) > _PRODUCTS_SHOWN),
                 " ".join(_across_modes(chip, "inputs")),
                 ", ".join(sorted(_across_modes(chip, "evidence"))),
             )
             for chip in chips
         ],
     )
-    print_text("\n`tiletwin devices NAME` shows each mode with its own evidence, and the settings.")
+    print_text("\n`tiletwin devices NAME` shows every product, each mode with its own evidence, and the settings.")
 
 
 def _print_one(chip: dict[str, Any]) -> None:
     print_fields([("device", chip["device"]), ("chip", f"{chip['vendor']} {chip['architecture']}".strip())])
+    if chip["products"]:
+        print_text(fill(f"Products: {' '.join(chip['products'])}", 120, break_on_hyphens=False))
     print_text()
     columns = ("inputs", "accumulate", "instruction", "evidence", "arithmetic")
     rows = [[" ".join(mode["inputs"]), *(mode[key] for key in columns[1:])] for mode in chip["modes"]]

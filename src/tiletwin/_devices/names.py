@@ -77,7 +77,7 @@ class NameIndex:
         hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
         choices = ", ".join(sorted({entry.architecture.name for entry in self._entries.values()}))
         raise DeviceError(
-            f"Unknown device {name!r}.{hint} Choices: {choices}, or one of the products that `tiletwin devices` lists. "
+            f"Unknown device {name!r}.{hint} Choices: {choices}, or a product that `tiletwin devices NAME` lists. "
             "Settings follow a colon, as in h100:dtype=bf16."
         )
 

@@ -26,7 +26,7 @@ from tiletwin._probing.hypothesis import Hypothesis
 from tiletwin._probing.known import gives, known_units
 from tiletwin._probing.search import RuleSearch
 from tiletwin._probing.suite import Finding, run_probes
-from tiletwin._probing.targets.base import Target, emulation
+from tiletwin._probing.targets.base import Target
 from tiletwin._probing.targets.lookup import open_target
 from tiletwin._records import Record
 from tiletwin._tables import Block, Table
@@ -110,10 +110,6 @@ def _answers(box: BlackBox, dots: Sequence[Dot]) -> Answers:
     return dict(zip(dots, box.ask(dots), strict=True))
 
 
-def _compiled(hypothesis: Hypothesis, formats: Formats) -> BlackBox:
-    return BlackBox(emulation(hypothesis.device()), formats)
-
-
 def _wrong(hypothesis: Hypothesis, answers: Answers) -> list[Dot]:
     return [dot for dot, result in answers.items() if not same_value(hypothesis.predict(dot), result)]
 
@@ -150,7 +146,7 @@ def _kind_of_difference(dot: Dot, target: float, model: float) -> str:
 def _caveats(hypothesis: Hypothesis, formats: Formats, answers: Answers, extremes: Answers) -> list[Caveat]:
     seen = answers | extremes
     found: dict[str, Example] = {}
-    for dot, model in _answers(_compiled(hypothesis, formats), sorted(seen, key=lambda dot: len(dot.a))).items():
+    for dot, model in _answers(hypothesis.compiled(), sorted(seen, key=lambda dot: len(dot.a))).items():
         if not same_bits(seen[dot], model):
             about = _kind_of_difference(dot, seen[dot], model)
             if not hypothesis.pads and len(dot.a) % hypothesis.unit.k:
@@ -217,7 +213,7 @@ def _fit(box: BlackBox) -> _Fit:
             break
         hypothesis = _with_best_ends(hypothesis, search.answers | extremes)
         fresh = _answers(box, [dot for dot in questions.for_checking(formats, number) if dot not in search.answers])
-        model = _answers(_compiled(hypothesis, formats), list(fresh))
+        model = _answers(hypothesis.compiled(), list(fresh))
         differing = {dot: result for dot, result in fresh.items() if not same_value(model[dot], result)}
         if not (refuting := _wrong(hypothesis, differing)):
             caveats = _caveats(hypothesis, formats, search.answers | fresh, extremes)
@@ -234,7 +230,7 @@ def _findings(target: Target, box: BlackBox, fit: _Fit) -> tuple[Finding, ...]:
     if target.recorded is not None:
         if fitted is None:
             return ()
-        box = _compiled(fitted, box.formats)
+        box = fitted.compiled()
     narrow = box if box.formats.accumulate == FP16 else None
     if narrow is None and target.with_fp16_results:
         try:

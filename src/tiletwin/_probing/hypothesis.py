@@ -8,7 +8,8 @@ from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
 from tiletwin._formats.catalogue import FP32, Format
 from tiletwin._parallel import ceil_div
-from tiletwin._probing.dots import Dot, Formats
+from tiletwin._probing.dots import BlackBox, Dot, Formats
+from tiletwin._probing.targets.base import emulation
 from tiletwin._units.matrix.plain import Product, fused_multiply_add
 from tiletwin._units.matrix.rule import BlockRule, Rule
 from tiletwin._units.matrix.unit import Unit
@@ -74,6 +75,9 @@ class Hypothesis:
         rule = dataclasses.replace(self.unit.rule, **parameters)
         return dataclasses.replace(self, unit=dataclasses.replace(self.unit, rule=rule))
 
+    def compiled(self) -> BlackBox:
+        return BlackBox(emulation(self.device()), Formats(*self.unit.inputs, self.output))
+
     def device(self) -> Device:
         unit = self.unit
         if unit.flushes_inputs and unit.flushes_c and unit.flushes_results:
@@ -82,7 +86,7 @@ class Hypothesis:
             lookup.CUSTOM,
             dtype=unit.inputs,
             accumulate=unit.accumulate,
-            k=None if unit.k == unit.block else unit.k,
+            k=None if unit.k == unit.rule.block else unit.k,
             promote_every=self.promote_every,
             out_dtype=None if self.output == (FP32 if self.promote_every else unit.accumulate) else self.output,
             **unit.rule.keys,

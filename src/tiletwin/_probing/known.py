@@ -1,4 +1,4 @@
-"""Recognises the built-in units whose rules the search does not cover."""
+"""Recognises the built-in units that the search would not find, or not by their own rule."""
 
 import functools
 from collections import defaultdict
@@ -10,7 +10,7 @@ from tiletwin._probing.dots import Dot, Formats, same_bits, same_value
 from tiletwin._probing.hypothesis import Hypothesis
 from tiletwin._probing.space import is_searched
 
-_STRIDE = 37
+_STRIDE = 23
 
 
 @functools.cache
@@ -33,5 +33,7 @@ def gives(hypothesis: Hypothesis, answers: dict[Dot, float]) -> bool:
     is_partial = hypothesis.unit.rule.is_partly_known
     dots = [dot for dot in answers if not (is_partial and dot.c)]
     same = same_value if is_partial else same_bits
-    # Dots of a kind lie together, so a stride meets a refuter soonest.
-    return all(same(hypothesis.predict(dot), answers[dot]) for start in range(_STRIDE) for dot in dots[start::_STRIDE])
+    # The plain model refutes most units within a few dots, which spares compiling their kernels.
+    if not all(same(hypothesis.predict(dot), answers[dot]) for dot in dots[::-_STRIDE]):
+        return False
+    return all(map(same, hypothesis.compiled().ask(dots), map(answers.__getitem__, dots)))

@@ -107,9 +107,9 @@ def _kept_bits(answers: dict[Dot, float], fmt: Format) -> list[int | None]:
 
 
 def is_searched(rule: Rule, fmt: Format) -> bool:
-    """Whether `families` holds this rule."""
+    """Whether `families` holds this rule, and no simpler one with its bits."""
     kinds = (Exact, Pairwise, LateC, Aligned, *[FmaChain] * fmt.holds(FP32))
-    return type(rule) in kinds and "flush_keeps_sign" not in rule.keys
+    return type(rule) in kinds and rule.keys.keys().isdisjoint(("flush_keeps_sign", "exact_products"))
 
 
 def families(formats: Formats, fmt: Format, group: int | None, answers: dict[Dot, float]) -> Iterator[RuleSpace]:
