@@ -87,3 +87,15 @@ def test_integer_data_is_still_read_as_floats_unless_the_device_says_otherwise()
     a = np.int8([100, 100])
     assert tw.matmul(a, a, device="h100").dtype == np.float32
     assert tw.matmul(a, a, device="h100:accumulate=int32").dtype == np.int32
+
+
+def test_other_ops_and_tools():
+    a, b, _ = operands("int8")
+    device = "h100:dtype=int8"
+    assert np.array_equal(tw.linear(a, b.T, device=device), a @ b)
+    for refused in (lambda: tw.linear(a, b.T, b[0], device=device), lambda: tw.softmax(a, device=device)):
+        with pytest.raises(tw.NotModelledError, match="only products"):
+            refused()
+    assert tw.diagnose("matmul", a, b, observed=a @ b, device=device).verdict == "exact"
+    assert tw.diagnose("matmul", a, b, observed=a @ b + np.eye(9, 35), device=device).verdict == "fault"
+    assert "torch._int_mm" in tw.tune("matmul", a, b, device="rdna3:dtype=int8", gate="max_abs<=0").code

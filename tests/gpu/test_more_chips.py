@@ -153,3 +153,25 @@ def test_evidence(text, basis):
 )
 def test_mnemonics(text, settings):
     assert tw.device(text) == tw.device(f"{text.partition(':')[0]}:{settings}")
+
+
+@pytest.mark.parametrize(
+    ("device", "other"),
+    [
+        ("rdna4:dtype=bf16", "wave_size=32"),
+        ("arm:dtype=bf16", "ebf16=true"),
+        ("tpu-v6e:schedule=dual", "schedule=wide"),
+    ],
+)
+def test_the_tools_work_on_them(device, other):
+    a, b = np.random.default_rng(0).standard_normal((2, 32, 256), np.float32)
+    call = ("matmul", a, b.T)
+    found = tw.diagnose(
+        *call, observed=tw.matmul(a, b.T, device=tw.device(device, **dict([other.split("=")]))), device=device
+    )
+    assert (found.verdict, other in str(found.device)) == ("other_settings", True)
+    assert tw.explain(*call, device=device).stages[0].name.startswith("input")
+    tuned = tw.tune(*call, device=device, gate="pcc>0.99")
+    assert tuned.best.dtype == "bf16"
+    assert ("torch.backends.cuda" in tuned.code) == device.startswith("rdna")
+    assert tw.verify(device).mismatches == 0

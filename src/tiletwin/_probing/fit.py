@@ -14,7 +14,6 @@ from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._devices.settings import Setting
 from tiletwin._errors import InputError, TiletwinError
-from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._families.matrix.writing import device_file_text
 from tiletwin._files.atomic import replacing
 from tiletwin._formats.catalogue import FP16
@@ -71,7 +70,7 @@ class Probed(Record):
     """`target`, or `device` for recorded results, which cannot answer questions that depend on the fit."""
     products: int
     """How many the target was asked for."""
-    _evidence: Evidence = field(repr=False)
+    _device_file: str = field(repr=False)
     known: tuple[Device, ...] = ()
     """If the target was recognised rather than fitted, the built-in modes that give its bits."""
 
@@ -91,10 +90,10 @@ class Probed(Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the device as a device file."""
-        if not isinstance(self.device, MatrixDevice):
+        if self.device is None:
             raise InputError(f"No device fits {self.target}, so there is none to save.")
         with replacing(Path(path)) as stream:
-            stream.write(device_file_text(self.device, self._evidence).encode())
+            stream.write(self._device_file.encode())
 
 
 class _Fit(NamedTuple):
@@ -272,6 +271,6 @@ def probe(
         probes=_findings(target, box, fit),
         probes_ran_on="target" if target.recorded is None else "device",
         products=box.products,
-        _evidence=Evidence(target.basis, f"fitted to {target.name}"),
+        _device_file=device_file_text(device, Evidence(target.basis, f"fitted to {target.name}")),
         known=fit.known,
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiletwin._devices import lookup
-from tiletwin._devices.base import Device
+from tiletwin._families.matrix import catalogue
+from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._formats.catalogue import FP32, Format
 from tiletwin._parallel import ceil_div
 from tiletwin._probing.dots import BlackBox, Dot, Formats
@@ -78,16 +79,15 @@ class Hypothesis:
     def compiled(self) -> BlackBox:
         return BlackBox(emulation(self.device()), Formats(*self.unit.inputs, self.output))
 
-    def device(self) -> Device:
+    def device(self) -> MatrixDevice:
         unit = self.unit
         if unit.flushes_inputs and unit.flushes_c and unit.flushes_results:
             unit = self.with_rule(flush_subnormals=True, flush_inputs=False, flush_c=False, flush_results=False).unit
-        return lookup.device(
-            lookup.CUSTOM,
-            dtype=unit.inputs,
-            accumulate=unit.accumulate,
-            k=None if unit.k == unit.rule.block else unit.k,
-            promote_every=self.promote_every,
-            out_dtype=None if self.output == (FP32 if self.promote_every else unit.accumulate) else self.output,
-            **unit.rule.keys,
-        )
+        settings: dict[str, object] = {
+            "dtype": unit.inputs,
+            "accumulate": unit.accumulate,
+            "k": None if unit.k == unit.rule.block else unit.k,
+            "promote_every": self.promote_every,
+            "out_dtype": None if self.output == (FP32 if self.promote_every else unit.accumulate) else self.output,
+        }
+        return catalogue.custom(lookup.CUSTOM, settings | unit.rule.keys)

@@ -12,7 +12,7 @@ from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError
-from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.device import MatrixDevice, mode_of
 from tiletwin._files.atomic import require_writable
 from tiletwin._probing.dots import Dot, Example, Formats, Multiply, checked_call
 from tiletwin._probing.samples import carrying, lowest, numbers, operands, safe_top, with_specials
@@ -114,16 +114,23 @@ def target_and_model(
     return target, model
 
 
-def capture(target: Target, seed: int) -> list[Call]:
-    """The cases with the target's results. Those of a recording are the ones that it holds."""
+def capture(target: Target, seed: int, partly_known: bool = False) -> list[Call]:
+    """The cases with the target's results. Those of a recording are the ones that it holds.
+
+    For a model that is only partly known, they have finite operands and no c.
+    """
+
+    def is_covered(call: Call) -> bool:
+        return not partly_known or bool(np.isfinite(call.a).all() and np.isfinite(call.b).all() and not call.c.any())
+
     if target.recorded is not None:
-        calls = [call for call in target.recorded if call.case and call.c.size]
+        calls = [call for call in target.recorded if call.case and call.c.size and is_covered(call)]
         if not calls:
             raise InputError(f"{target.name}: it holds none of verify's cases.")
         return calls
     return [
         call._replace(d=checked_call(target.multiply, call.a, call.b, call.c))
-        for call in edge_cases(target.formats, seed, target.takes_c)
+        for call in filter(is_covered, edge_cases(target.formats, seed, target.takes_c and not partly_known))
     ]
 
 
@@ -176,7 +183,7 @@ def verify(
             raise InputError(f"A capture's name must end in .npz, and {output} does not.")
         require_writable(Path(output), [Path(target)] if isinstance(target, str | os.PathLike) else [])
     opened, model = target_and_model(target, device, dtype, accumulate, instruction)
-    calls = capture(opened, seed)
+    calls = capture(opened, seed, mode_of(model).rule.is_partly_known)
     if output is not None:
         write_calls(Path(output), calls, opened.formats, opened)
     cases = tuple(compare(calls, opened.formats, model, show))

@@ -8,21 +8,16 @@ from tiletwin._devices.base import Chip
 from tiletwin._devices.settings import spell, split_pair, word
 from tiletwin._errors import DeviceError
 from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
-from tiletwin._families.matrix.files import RULE_KEYS, Table, read_device_file, read_modes
+from tiletwin._families.matrix.files import RULE_KEYS, read_device_file, read_modes
 from tiletwin._families.matrix.modes import MatrixChip
 
 _CHIPS = Path(__file__).with_name("chips")
 
 
-def _read(name: str, path: Path, find_chip: Callable[[object], Chip]) -> tuple[MatrixDevice, Table]:
-    chip, settings = read_device_file(path, find_chip)
-    assert isinstance(chip, MatrixChip)
-    return MatrixDevice(name, chip), settings
-
-
 @functools.cache
 def _built_in(architecture: str) -> MatrixDevice:
-    return _read(architecture, _CHIPS / f"{architecture}.toml", lambda parent: _built_in(word(parent))._chip)[0]
+    chip, _ = read_device_file(_CHIPS / f"{architecture}.toml", lambda parent: _built_in(word(parent))._chip)
+    return MatrixDevice(architecture, chip.of_product(architecture))
 
 
 def devices() -> Iterator[MatrixDevice]:
@@ -47,8 +42,8 @@ def modes(device: MatrixDevice) -> Iterator[dict[str, object]]:
 
 
 def from_file(name: str, settings: dict[str, object], find_chip: Callable[[object], Chip]) -> MatrixDevice:
-    bare, made = _read(name, Path(name), find_chip)
-    return bare.replace(**(made | settings))
+    chip, made = read_device_file(Path(name), find_chip)
+    return MatrixDevice(name, chip).replace(**(made | settings))
 
 
 def custom(name: str, settings: dict[str, object]) -> MatrixDevice:

@@ -18,6 +18,7 @@ from tiletwin._units.panels import Side
 
 MATMUL_ONLY = ("accumulate", "instruction", "c_dtype", "c_after_sum", *SCHEDULE)
 """The settings that mean nothing to a vector op."""
+ONLY_PRODUCTS = "Integer modes run only products. A bias can start the sum, as matmul's c."
 _BIAS = Evidence("document", "the bias joins the fp32 sum, as in cuBLASLt's epilogue")
 
 
@@ -82,8 +83,8 @@ def _for_vectors(device: MatrixDevice, request: Request) -> MatrixDevice:
 
 def complete(device: MatrixDevice, request: Request, preferred: Mapping[str, object]) -> MatrixDevice:
     device = device.replace(**{key: value for key, value in preferred.items() if key not in device.settings})
-    if is_integer(device) and (request.steps - {"add"} != {"product"} or request.get("bias") is not None):
-        raise NotModelledError("Integer modes run only products. A bias can start the sum, as matmul's c.")
+    if is_integer(device) and request.steps - {"add"} != {"product"}:
+        raise NotModelledError(ONLY_PRODUCTS)
     if "product" not in request.steps:
         return _for_vectors(device, request)
     chosen = resolved(device, (request.own[0], request.own[-1]))

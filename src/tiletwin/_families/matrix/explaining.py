@@ -20,7 +20,7 @@ def remedies(device: MatrixDevice, stage: str) -> list[Change]:
 
 def finest(device: MatrixDevice) -> list[Change]:
     formats = each("dtype", (device.dtype, "fp16", "tf32x3", "fp32"))
-    return crossed([dict.fromkeys(device.settings)], formats, each("promote_every", (None, 32)))
+    return crossed([dict.fromkeys(device.settings.keys() - {"schedule"})], formats, each("promote_every", (None, 32)))
 
 
 def what_ifs(device: MatrixDevice, stages: list[str]) -> list[Trial]:

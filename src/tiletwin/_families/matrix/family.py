@@ -1,5 +1,6 @@
 """The parts of this family, as the rest of tiletwin reaches them."""
 
+from tiletwin._errors import NotModelledError
 from tiletwin._families.matrix import defaults, diagnosing, explaining, hosting, snippets, tuning
 from tiletwin._families.matrix.core import IeeeCore
 from tiletwin._families.matrix.device import MatrixDevice, is_integer
@@ -13,4 +14,10 @@ def _engine(device: MatrixDevice) -> Engine:
     return IntegerEngine(device) if is_integer(device) else MatrixEngine(device)
 
 
-FAMILY = Family(_engine, IeeeCore, defaults, diagnosing, explaining, tuning, snippets, hosting)
+def _core(device: MatrixDevice) -> IeeeCore:
+    if is_integer(device):
+        raise NotModelledError(defaults.ONLY_PRODUCTS)
+    return IeeeCore(device)
+
+
+FAMILY = Family(_engine, _core, defaults, diagnosing, explaining, tuning, snippets, hosting)

@@ -194,7 +194,7 @@ def _matrix_chip(table: Table, identity: Chip, parent: Chip | None) -> MatrixChi
     )
 
 
-def read_device_file(path: Path, find_chip: Callable[[object], Chip]) -> tuple[Chip, Table]:
+def read_device_file(path: Path, find_chip: Callable[[object], Chip]) -> tuple[MatrixChip, Table]:
     """The chip that a file describes, and the settings that it makes."""
     with _within(path):
         try:

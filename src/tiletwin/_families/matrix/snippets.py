@@ -1,8 +1,9 @@
 """A tuned setting, written as PyTorch code."""
 
 from tiletwin._devices.settings import split_pair
-from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format
-from tiletwin._formats.catalogue import find_format
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, is_integer
+from tiletwin._families.matrix.shader_cores import core_modes
+from tiletwin._formats.catalogue import UNIT_FORMATS, find_format
 from tiletwin._ops.op_call import OpCall
 
 _F = "torch.nn.functional."
@@ -25,7 +26,7 @@ _CALLS = {
 
 
 def _torch_type(name: str | None) -> str:
-    return f"torch.{find_format(name).storage.name}"
+    return f"torch.{find_format(name, UNIT_FORMATS).storage.name}"
 
 
 def _product(device: MatrixDevice) -> list[str]:
@@ -35,6 +36,8 @@ def _product(device: MatrixDevice) -> list[str]:
             f"# Quantise a and b to {dtype} along K, and lay the scales out as cuBLAS wants them.",
             f"y = torch._scaled_mm(a, b, scale_a, scale_b, out_dtype={out})",
         ]
+    if is_integer(device):
+        return ["y = torch._int_mm(a, b)"]
     if dtype == TF32X3:
         return ["# PyTorch has no 3xTF32. In a Triton kernel:", 'acc = tl.dot(a, b, acc, input_precision="tf32x3")']
     if element_format(dtype).storage.itemsize == 1:
@@ -52,7 +55,7 @@ def _product(device: MatrixDevice) -> list[str]:
             if device.accumulate == "fp16"
             else "allow_fp16_reduced_precision_reduction = False"
         ],
-    }.get(dtype, [])
+    }.get(dtype, []) * bool(core_modes(device._chip))
     call = "a @ b" if out == _torch_type(dtype) else f"torch.mm(a, b, out_dtype={out})"
     return [*(f"torch.backends.cuda.matmul.{flag}" for flag in flags), f"y = {call}"]
 
@@ -73,6 +76,12 @@ def code(call: OpCall, device: MatrixDevice) -> list[str]:
 def caveat(call: OpCall, device: MatrixDevice) -> str | None:
     if device.evidence.approximate:
         return f"The scores are for plain IEEE steps. PyTorch's own {call.op.name} takes others, and gives other bits."
+    if not core_modes(device._chip):
+        return (
+            f"The scores are for the instruction with K in order. What PyTorch runs on {device.name} is not modelled."
+        )
+    if is_integer(device) and (device.dtype != "int8" or device.clamp):
+        return "PyTorch multiplies only int8, and its sums wrap."
     if call.geometry.factors and call.addends():
         return "These lines add after the product's rounding, where the scores are for a kernel that adds before it."
     return None

@@ -1,7 +1,7 @@
 """The settings that `tune` chooses among on these chips."""
 
 from tiletwin._devices.settings import Change, crossed, each, split_pair
-from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, is_integer
 from tiletwin._families.matrix.shader_cores import core_modes
 from tiletwin._ops.op_call import OpCall
 
@@ -10,6 +10,8 @@ _NOT_ALONE = ("e3m2", "e2m3", "e2m1", "e5m2", "e5m2fnuz")
 
 
 def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
+    if is_integer(device):
+        return [{}]
     modes = [mode for mode in device._chip.modes if not mode.accumulate.is_integer]
     plain = [fmt.name for mode in modes if not mode.scale for fmt in mode.inputs if fmt.name not in _NOT_ALONE]
     if not call.geometry.factors:
@@ -18,7 +20,8 @@ def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
     mixed = [f"{fmt}/{other}" for fmt, other in (("e5m2", "e4m3"), ("e5m2fnuz", "e4m3fnuz")) if other in plain]
     on_cores = ["fp32"] * bool(core_modes(device._chip))
     changes = []
-    for name in dict.fromkeys([*scaled, *plain, *mixed, *[TF32X3] * ("tf32" in plain), *on_cores]):
+    names = [*scaled, *plain, *mixed, *[TF32X3] * ("tf32" in plain), *on_cores]
+    for name in [device.dtype] if device.dtype else dict.fromkeys(names):
         if name in ("bf16", "fp16"):
             extras = [*each("out_dtype", (name, "fp32")), {"accumulate": "fp16"}]
         elif element_format(split_pair(name)[0]).storage.itemsize == 1:

@@ -8,7 +8,7 @@ from tiletwin._devices import lookup
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import DeviceError, InputError, NotModelledError
 from tiletwin._families.matrix.defaults import resolved
-from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.device import MatrixDevice, is_integer
 from tiletwin._formats.catalogue import FP16, FP32
 from tiletwin._probing.dots import Formats, Multiply
 from tiletwin._probing.targets.base import Target, emulation, guarded
@@ -23,10 +23,12 @@ def gpu_device(name: DeviceLike, **settings: object) -> MatrixDevice:
     """A device with its defaults filled in, and fp16 inputs unless it says otherwise."""
     device = lookup.device(name, **{key: value for key, value in settings.items() if value is not None})
     if not isinstance(device, MatrixDevice):
-        raise NotModelledError(f"Probing covers NVIDIA's, AMD's and custom units, and {device.name} is none of them.")
+        raise NotModelledError(f"Probing covers units that a device file can describe, and {device.name} is not one.")
     device = resolved(device, (FP16, FP16))
-    if device.scale_dtype or device.dtype == "tf32x3":
-        raise NotModelledError(f"Probing covers plain instructions, without block scales or splitting, not {device}.")
+    if device.scale_dtype or device.dtype == "tf32x3" or is_integer(device):
+        raise NotModelledError(
+            f"Probing covers plain instructions on floats, with no scales or splitting, not {device}."
+        )
     return device
 
 
