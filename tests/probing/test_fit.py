@@ -174,7 +174,7 @@ def test_the_device_file_is_the_device(text, tmp_path):
     assert (tmp_path / "unit.toml").read_text().startswith("format_version = 1\n")
     assert mode_of(saved).rule == mode_of(found.device).rule
     assert saved.settings == found.device.settings
-    assert saved.evidence.source.startswith("fitted to ")
+    assert mode_of(saved).evidence.source.startswith("fitted to ")
     assert tw.device(json.loads(json.dumps(found.as_dict()))["device"]) == found.device
 
 

@@ -26,9 +26,7 @@ def gpu_device(name: DeviceLike, **settings: object) -> MatrixDevice:
         raise NotModelledError(f"Probing covers units that a device file can describe, and {device.name} is not one.")
     device = resolved(device, (FP16, FP16))
     if device.scale_dtype or device.dtype == "tf32x3" or is_integer(device):
-        raise NotModelledError(
-            f"Probing covers plain instructions on floats, with no scales or splitting, not {device}."
-        )
+        raise NotModelledError(f"Probing covers floats, without block scales or splitting, not {device}.")
     return device
 
 
