@@ -20,7 +20,6 @@ from tiletwin._cli import (
     run,
     shim,
     sparse,
-    survey,
     tune,
     verify,
 )
@@ -35,7 +34,6 @@ COMMANDS = (
     explain.explain,
     diagnose.diagnose,
     tune.tune,
-    survey.survey,
     probe.probe,
     verify.verify,
     generate.generate,
