@@ -52,7 +52,8 @@ def test_the_cache_and_the_state_carry_the_text_on(files, kind, counts):
 
 
 @pytest.mark.parametrize(
-    "device", ["n150", "p150:preset=ttnn", "v100", "h100:dtype=bf16", "b200:dtype=mxfp8", "mi300x"]
+    "device",
+    ["n150", "p150:preset=ttnn", "v100", "h100:dtype=bf16", "b200:dtype=mxfp8", "mi300x", "rdna3", "tpu-v5e", "x86"],
 )
 @pytest.mark.parametrize(("kind", "counts"), [("F16", LLAMA_OPS), ("Q8_0", LLAMA_OPS), ("rwkv6", RWKV_OPS)])
 def test_every_family_runs_every_layer(files, device, kind, counts):
