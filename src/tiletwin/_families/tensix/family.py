@@ -6,3 +6,4 @@ from tiletwin._families.tensix.engine import TensixEngine
 from tiletwin._ops.family import Family
 
 FAMILY = Family(TensixEngine, TensixCore, defaults, diagnosing, explaining, tuning, snippets, hosting)
+STAND_IN = "tiletwin.ttnn._stand_in"
