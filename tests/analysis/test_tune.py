@@ -44,9 +44,9 @@ def test_the_pytorch_code_runs():
 
 
 def test_when_none_passes_it_says_what_limits_the_closest():
-    found = tw.tune("matmul", A, B, device="v100", gate="relative_l2<1e-6")
+    found = tw.tune("matmul", A, B, device="v100", gate="relative_l2<1e-9")
     assert (found.best, found.closest.accumulate, found.closest.out_dtype) == (None, "fp32", "fp32")
-    assert "limited by the cast of" in found.summary
+    assert "limited by the accumulator's rounding" in found.summary
 
 
 def test_a_pass_on_a_sample_is_checked_on_every_output(monkeypatch):

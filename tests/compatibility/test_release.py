@@ -16,7 +16,10 @@ from compatibility import release
 
 HERE = Path(__file__).parent
 RECORD = json.loads((HERE / "release-0.1.0.json").read_text())
-CORRECTED = {}
+CORRECTED = {
+    f"{op} a100:dtype=tf32x3": "CUTLASS sums each tile of K apart. unstaged=true gives the release's bits."
+    for op in ("matmul", "prepared")
+}
 """Calls whose results were wrong in the release, each with the reason."""
 
 
@@ -43,6 +46,10 @@ def test_every_op_keeps_its_bits(op):
     assert (
         moved(hashes_where(lambda name, device: name == op and (op != "matmul" or device in release.SCHEDULES))) == []
     )
+
+
+def test_a_setting_gives_the_releases_3xtf32():
+    assert release.digest("matmul", "a100:dtype=tf32x3,unstaged=true") == RECORD["hashes"]["matmul a100:dtype=tf32x3"]
 
 
 @functools.cache
