@@ -210,6 +210,7 @@ def planted(dump, seed):
     return y
 
 
+@pytest.mark.slow
 def test_seeded_dumps_in_both_directions():
     accused, missed, seeds = [], [], range(200)
     for seed in seeds:

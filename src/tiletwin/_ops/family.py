@@ -48,15 +48,16 @@ class Diagnosing(Protocol):
     NARROW_OUTPUTS: tuple[TileFormat, ...]
     """The formats below 16 bits that a result may be stored in, narrowest first."""
     HAS_INFINITIES: bool
+    TRACEABLE: tuple[str, ...]
+    """The settings that leave the same mark on a result in whatever order it is summed."""
+    OF_ONE_CHIP: tuple[str, ...]
+    """The settings that do not carry over to another chip."""
 
     def suspects(self, call: OpCall, device: Any) -> Suspects:
         """The settings that a card may really have run with, when its user believes in `device`."""
 
     def accumulator(self, device: Any) -> Format:
         """The format of the instruction's running sum."""
-
-    def has_narrow_sums(self, device: Any) -> bool:
-        """Whether no result can have more than 16 bits."""
 
     def least_noise(self, call: OpCall, device: Any) -> float:
         """The relative change that another order of summation may make, though a sample does not show it."""

@@ -40,6 +40,8 @@ class Geometry(ABC):
     """For a matrix product, the inputs along m and k, and along k and n. Inputs without k are added to it."""
     scales: tuple[str, ...] = ()
     """The inputs that would hold each factor's block scales."""
+    is_linear = True
+    """False for a matrix product whose sum goes through a function."""
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments

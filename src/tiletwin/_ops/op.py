@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ from tiletwin._cluster import Client
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import declare_stages
-from tiletwin._devices.evidence import weakest
+from tiletwin._devices.evidence import Evidence, weakest
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._devices.presets import Choice
 from tiletwin._devices.request import Described, Request, Step, Steps
@@ -27,6 +27,7 @@ from tiletwin._ops import catalogue
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import family_of, kernel_of
 from tiletwin._ops.geometry import Arguments, Geometry
+from tiletwin._ops.mistake import Mistake
 from tiletwin._ops.options import OpOption
 from tiletwin._parallel import Progress, thread_count
 
@@ -70,6 +71,12 @@ class Op:
     """An operand may be a Python number which, as in NumPy, has no say in the format."""
     spreads: bool = False
     """It has enough work for its bytes to gain from a cluster."""
+    approximated: Callable[[Arguments], str | None] | None = None
+    """Why, for these arguments, its own stages are no library's kernel."""
+    mistakes: Callable[[Arguments], Iterable[Mistake]] | None = None
+    """Its own typical faults. Those that follow from its operands and options need no declaring."""
+    leeway: Callable[..., Any] | None = None
+    """What a sound kernel may lose by a usual form that cancels, given a roundoff and the formula's arguments."""
 
     def __post_init__(self) -> None:
         declare_stages(self.stages)
@@ -145,6 +152,8 @@ class Op:
         chosen = resolved(refined, Request(self.name, self.steps, own, self._functions, told))
         if kernel := kernel_of(chosen, self.name):
             kernel.require_taken(arguments)
+        elif self.approximated and (reason := self.approximated(arguments)):
+            return chosen._resting_on(weakest(chosen.evidence, Evidence("document", reason, approximate=True)))
         return chosen
 
     def stages_on(self, device: Device) -> Callable[..., Array]:
@@ -167,16 +176,19 @@ class Op:
             Execution(chosen, thread_count(threads), progress, client, row_numbers), **arguments
         )
 
-    def exact_result(self, arguments: Arguments) -> Array:
-        """The formula, for arguments that have been read."""
+    def widened(self, arguments: Arguments) -> dict[str, Any]:
+        """Arguments that have been read, as the formula takes them."""
 
         def is_data(key: str, x: object) -> bool:
             is_mask = key not in self.required and isinstance(x, np.ndarray) and x.dtype == bool
             return (key in self.operands or hasattr(x, "dtype")) and not is_mask
 
         with np.errstate(all="ignore"):  # a signalling NaN raises even in the widening
-            wide = {key: np.asarray(x, np.float64) if is_data(key, x) else x for key, x in arguments.items()}
-            return np.asarray(self.formula(**wide))
+            return {key: np.asarray(x, np.float64) if is_data(key, x) else x for key, x in arguments.items()}
+
+    def exact_result(self, arguments: Arguments) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(self.formula(**self.widened(arguments)))
 
     @property
     def description(self) -> str:

@@ -20,6 +20,7 @@ class OpOption:
     from_text: Callable[[str], object] | None = str
     """None for a flag. For an array the text names a file."""
     metavar: str = "X"
+    choices: tuple[str, ...] = ()
 
     @property
     def is_array(self) -> bool:
@@ -75,7 +76,7 @@ def choice(meaning: str, *choices: str) -> OpOption:
             raise InputError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
         return found
 
-    return OpOption(meaning, read, metavar="|".join(choices))
+    return OpOption(meaning, read, metavar="|".join(choices), choices=choices)
 
 
 Axis = Annotated[int, OpOption("The axis to reduce along.", _whole, _axes_from_text, "N")]

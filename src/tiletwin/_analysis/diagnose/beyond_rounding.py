@@ -2,58 +2,32 @@
 
 Each element's error is measured against its own scale: how far it moves when the inputs are jiggled. An element is
 wrong if it lies beyond all that plausible settings give, or far beyond the rest of the dump. One that lies among
-exact ones is held to more: it must be what another order of summation could have left.
+exact ones is held to more: it must be what another order of summation could have left. Rows, columns and faces are
+weighed as wholes too, which shows smaller errors.
 """
 
 from functools import cached_property
 
 import numpy as np
 
-from tiletwin._analysis.diagnose.dump_formats import formats_holding
+from tiletwin._analysis.diagnose.dump import Dump
+from tiletwin._analysis.diagnose.sensitivity import scales
 from tiletwin._analysis.diagnose.settings_search import Findings
+from tiletwin._analysis.diagnose.yardstick import Yardstick
 from tiletwin._arrays import Array
-from tiletwin._formats.catalogue import BF16, FP16, FP32, FP64
+from tiletwin._formats.catalogue import BF16, FP16, FP32
 from tiletwin._formats.tile_formats import FACE, SharedExponent
 from tiletwin._ops.family import family_of
 from tiletwin._ops.op_call import OpCall
-from tiletwin._scoring.compare import differing, last_place
-from tiletwin._units.panels import SIDES, Side
+from tiletwin._scoring.compare import differing
 
 # How far an element may lie beyond the largest error seen in a sample, and beyond the dump's typical error.
 BEYOND_SAMPLE = 4
 BEYOND_TYPICAL = 25
 SPARSE = 0.05
 """The share of differing elements up to which the rest count as exact."""
-_FP32_NOISE = 2.0**-22
 _EXAMINED = 8
 _FEW = 3
-
-
-def _normalised_squares(x: Array, side: Side) -> tuple[Array, Array]:
-    """float32 is enough for a scale, and twice as fast, once each row or column has been brought into range."""
-    peaks = np.abs(x).max(-1 - side, keepdims=True).astype(np.float64)
-    return np.square(x / np.where(peaks > 0, peaks, 1).astype(x.dtype), dtype=np.float32), peaks
-
-
-def scales(call: OpCall, result: Array) -> Array:
-    """The size that a relative error of 1, in the inputs and in the result, would have in each output."""
-    if call.geometry.factors:
-        squares, unit = zip(*(_normalised_squares(call.factor(side), side) for side in SIDES), strict=True)
-        products = np.sqrt(squares[0] @ squares[1]) * (unit[0] * unit[1])
-        moved = np.broadcast_to(products, (*call.geometry.batch, *call.shape[1:])).reshape(call.shape)
-        for addend in call.addends().values():
-            moved = np.hypot(moved, addend)
-        return np.asarray(np.sqrt(np.square(moved) + np.square(result, dtype=np.float64)))
-    given = {key: np.asarray(call.arguments[key]) for key in call.op.operands if key in call.arguments}
-    rng, moved, step = np.random.default_rng(0), np.zeros(call.shape), 2.0**-20
-    for _ in range(4):
-        jiggled = {
-            key: x.astype(np.float64) * (1 + step * rng.uniform(-1, 1, x.shape))
-            for key, x in given.items()
-            if x.dtype != bool
-        }
-        moved = np.maximum(moved, np.abs(call.changed(**jiggled).reference - call.reference))
-    return np.asarray(moved / step + np.abs(result))
 
 
 def _finite(x: Array) -> Array:
@@ -68,23 +42,30 @@ def _median(x: Array) -> float:
     return float(np.median(_finite(x))) if np.isfinite(x).any() else 0.0
 
 
+def _standing_out(squares: Array, counted: Array, usual: float) -> Array:
+    """The rows, columns, faces and matrices whose noise is well beyond both the others' and the usual."""
+    found = np.zeros(squares.shape, bool)
+    _, rows, columns = squares.shape
+    for height, width in ((1, columns), (rows, 1), (FACE, FACE), (rows, columns)):
+        tops, lefts = np.arange(0, rows, height), np.arange(0, columns, width)
+        sums, counts = (np.add.reduceat(np.add.reduceat(x, lefts, 2, float), tops, 1) for x in (squares, counted))
+        sizes = np.sqrt(sums / np.maximum(counts, 1))
+        if (is_large := counts >= FACE).sum() > 1:
+            limit = max(2.5 * np.quantile(sizes[is_large], 0.4), 1.5 * usual) * (1 + 4 / np.sqrt(counts))
+            found |= (is_large & (sizes > limit)).repeat(height, 1).repeat(width, 2)[:, :rows, :columns]
+            if found.any():
+                break
+    return found
+
+
 class RoundingLimits:
-    def __init__(self, call: OpCall, observed: Array, findings: Findings) -> None:
-        self.call, self.observed, self.findings = call, observed, findings
-        self.device, self.sample = findings.closest, findings.sample
-        self.family = family_of(self.device).diagnosing
-        self.differs = differing(observed, findings.prediction)
-        self.format = [*formats_holding(self.sample.observed, self.device), FP64][0]
+    def __init__(self, call: OpCall, dump: Dump, findings: Findings, yardstick: Yardstick) -> None:
+        self.call, self.observed, self.findings, self.yardstick = call, dump.values, findings, yardstick
+        self.device, self.sample, self.precision = findings.closest, findings.sample, yardstick.precision
+        self.family, self.format = family_of(self.device).diagnosing, findings.format
+        self.differs = dump.differs(findings.prediction)
         self.scale = scales(call, findings.prediction)
         self.sample_scale = self.sample.window.of(self.scale)
-
-    def last_place(self, values: Array) -> Array:
-        """One unit in the last place of the dump's format."""
-        if not isinstance(self.format, SharedExponent):
-            return last_place(values, self.format)
-        peaks = np.maximum.reduceat(np.abs(values), np.arange(0, values.shape[-1], FACE), -1)
-        steps = last_place(peaks, BF16) * 2 ** (BF16.fraction_bits + 1 - self.format.magnitude_bits)
-        return np.repeat(steps, FACE, -1)[..., : values.shape[-1]]
 
     def _reorderings(self, call: OpCall) -> list[Array]:
         """The closest device's result before its last rounding, and then the same in other orders."""
@@ -95,8 +76,7 @@ class RoundingLimits:
     def order_noise(self) -> float:
         """The largest scaled change that another order, or another fp32 kernel, makes."""
         first, *others = self._reorderings(self.sample.call)
-        least = 2.0**-50 if self.format == FP64 else _FP32_NOISE
-        least = max(least, self.family.least_noise(self.call, self.device) / BEYOND_SAMPLE)
+        least = max(self.precision.summed / 2, self.family.least_noise(self.call, self.device) / BEYOND_SAMPLE)
         return max(least, *(_largest(np.abs(other - first) / self.sample_scale) for other in others))
 
     def _errors_in_sample(self, result: Array) -> Array:
@@ -104,32 +84,38 @@ class RoundingLimits:
 
     def wrong(self) -> Array:
         sample, prediction = self.sample, self.findings.prediction
-        plausible = [self._errors_in_sample(sample.result(device)) for device in self.findings.plausible]
-        plausible.append(self._errors_in_sample(sample.result(self.device)))
-        loosest = BEYOND_SAMPLE * max(self.order_noise, *map(_largest, plausible))
+        sound = [*self.yardstick.sound.centres, *self.yardstick.results[1:]]
+        stored = self.precision.stored / 2 if "buffer" in self.call.op.steps else 0
+        loosest = BEYOND_SAMPLE * max(self.order_noise, stored, *(_largest(self._errors_in_sample(x)) for x in sound))
 
         centre, from_prediction = prediction, np.abs(sample.observed - sample.result(self.device)) / self.sample_scale
         if _median(self._errors_in_sample(sample.observed)) < _median(from_prediction) / 2:
             centre = self.call.reference  # the dump is more accurate than any setting
         gaps = np.abs(self.observed - centre)
-        last_place = self.last_place(np.fmax(np.abs(self.observed), np.abs(centre)))
+        last_place = self.precision.last_place(np.fmax(np.abs(self.observed), np.abs(centre)))
+        last_place += self.precision.leeway(self.call)
         local = [sample.window.of(x) for x in (gaps, last_place)]
         # Where most results round to the same value, the median is 0 but the mean still tells the noise.
         within_a_place = _finite(np.minimum(*local) / self.sample_scale)
         typical = max(_median(local[0] / self.sample_scale), float(within_a_place.mean()) if within_a_place.size else 0)
         allowed = min(max(BEYOND_TYPICAL * typical, BEYOND_SAMPLE * self.order_noise), loosest)
-        in_general = _median(self._errors_in_sample(sample.observed))
-        if in_general > 2 * max(self.order_noise, *map(_median, plausible)) + _median(local[1] / self.sample_scale):
-            allowed = min(allowed, max(self.order_noise, _largest(plausible[-1])))
 
         wrong = self.differs & (gaps > allowed * self.scale + last_place + 2.0**FP32.emin) & np.isfinite(gaps)
         if 0 < np.count_nonzero(wrong) <= SPARSE * wrong.size and not self._beyond_reordering(wrong, centre):
             wrong[...] = False
+        if np.count_nonzero(self.differs) > SPARSE * wrong.size:
+            wrong = self._with_groups(wrong, gaps / self.yardstick.noise(self.scale, last_place))
         wrong |= self._wrongly_non_finite()
         if not wrong.any():
             return self.differs if self._are_isolated_faults() else wrong
         others = np.count_nonzero(self.differs & ~wrong)
         return self.differs if others <= np.count_nonzero(wrong) and others <= SPARSE * wrong.size else wrong
+
+    def _with_groups(self, wrong: Array, errors: Array) -> Array:
+        """A few wrong elements make their rows stand out too, so those count only if they are wrong throughout."""
+        counted = np.isfinite(errors) & ~wrong
+        found = _standing_out(np.where(counted, np.square(errors), 0), counted, self.yardstick.usual)
+        return np.asarray(wrong | (found & self.differs))
 
     def _wrongly_non_finite(self) -> Array:
         """Near the top of fp16's range or of the dump's format, the order of a sum decides what overflows."""
@@ -165,7 +151,7 @@ class RoundingLimits:
 
     def _is_pinned(self) -> bool:
         """Whether so many bits agree that the card must have summed in this very order."""
-        if self.device.evidence.approximate:
+        if self.device.evidence.approximate or self.precision.printing:
             return False
         count = int(np.count_nonzero(self.differs))
         if self.call.geometry.whole or not self.call.reduces:
@@ -183,11 +169,12 @@ class RoundingLimits:
     def _are_isolated_faults(self) -> bool:
         if np.count_nonzero(self.differs) > max(SPARSE * self.differs.size, 1):
             return False
+        leeway = np.broadcast_to(self.precision.leeway(self.call), self.call.shape)
         is_pinned, beyond = self._is_pinned(), []
         for position, unrounded, spread in self._examine(self.differs):
             noise = 0 if is_pinned else BEYOND_SAMPLE * max(spread, self.order_noise * self.scale[position])
-            rounding = self.last_place(self.observed[position[:2]])[position[2]]
+            rounding = self.precision.last_place(self.observed[position[:2]])[position[2]]
             if not isinstance(self.format, SharedExponent):
                 rounding *= 0.5
-            beyond.append(abs(self.observed[position] - unrounded) > rounding + noise)
+            beyond.append(abs(self.observed[position] - unrounded) > rounding + noise + leeway[position])
         return bool(np.mean(beyond) > 0.5)

@@ -71,6 +71,5 @@ class IeeeCore(Core):
         return np.asarray(x.max(axis, keepdims=True))
 
     def output(self, x: Array) -> Array:
-        return rounding(
-            self.exact, "output", x, lambda x: cast(x, self.out_format, saturate=bool(self.device.saturate))
-        )
+        mode, saturate = self.device.output_rounding or "nearest", bool(self.device.saturate)
+        return rounding(self.exact, "output", x, lambda x: cast(x, self.out_format, mode, saturate))

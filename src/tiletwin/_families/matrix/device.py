@@ -35,7 +35,7 @@ from tiletwin._formats.catalogue import (
 
 TF32X3 = "tf32x3"
 MOST_LANES = 4096
-_FOR_FLOATS = ("input_rounding", "saturate", "c_after_sum", *SCHEDULE)
+_FOR_FLOATS = ("input_rounding", "output_rounding", "saturate", "c_after_sum", *SCHEDULE)
 
 
 def _operand_format(value: object) -> str:
@@ -101,6 +101,7 @@ class MatrixDevice(KernelSettings, ScheduleSettings):
         _lanes, "A vector op's sum: this many lanes take items in turn, and are then halved."
     )
     out_dtype: str | None = setting(_sum_format, "The format that the result is rounded to.")
+    output_rounding: Rounding | None = setting(find_rounding, "How it is rounded, if not to nearest.")
     exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
 
     @property

@@ -12,6 +12,8 @@ from tiletwin._ops.op_call import OpCall
 
 NARROW_OUTPUTS: tuple[TileFormat, ...] = (E5M2, E4M3)
 HAS_INFINITIES = True
+TRACEABLE: tuple[str, ...] = ("dtype", "input_rounding", "output_rounding")
+OF_ONE_CHIP = ("instruction", *SWITCHES)
 
 _NEW_FORMAT = dict.fromkeys(("accumulate", "instruction", "input_rounding"))
 _OTHER_CASTS = [
@@ -23,6 +25,7 @@ _LONGEST_SCALE_BLOCK = 32
 
 def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
     inputs = [*each("input_rounding", ("nearest", "truncate", "nearest_away")), {"saturate": not device.saturate}]
+    inputs.append({"output_rounding": None if device.output_rounding else "truncate"})
     if device.scale_dtype is None:
         formats = each("dtype", ("tf32", "tf32x3", "bf16", "fp16", "fp32"))
         inputs += [*crossed([_NEW_FORMAT], formats), *crossed([_NEW_FORMAT], _OTHER_CASTS)]
@@ -47,10 +50,6 @@ def suspects(call: OpCall, device: MatrixDevice) -> Suspects:
 
 def accumulator(device: MatrixDevice) -> Format:
     return find_format(device.accumulate or "fp32", UNIT_FORMATS)
-
-
-def has_narrow_sums(device: MatrixDevice) -> bool:
-    return accumulator(device).storage.itemsize == 2 and not (device.split_k or device.promote_every)
 
 
 def least_noise(call: OpCall, device: MatrixDevice) -> float:

@@ -139,13 +139,13 @@ class MatrixEngine(Engine):
         return np.stack(by_instruction, axis + 1).reshape(*before, -1, *after)
 
     def run(self, a: Packed, b: Packed, c: Array | None) -> Array:
-        device, total = self.device, None
+        device, total, is_carried = self.device, None, self.device.split_merge == "carried"
         first, last = (None, c) if device.c_after_sum else (c, None)
         with np.errstate(all="ignore"):
             for where in slices_of(self.order, self.depth or a.depth // self.expansion):
-                part = self._run_slice(a, b, where, first if total is None else None)
-                if device.split_merge == "running":
-                    part = note("spill.partial", self._stored(part if total is None else total + part))
+                part = self._run_slice(a, b, where, first if total is None else total if is_carried else None)
+                if is_carried or device.split_merge == "running":
+                    part = note("spill.partial", self._stored(part if total is None or is_carried else total + part))
                 elif device.partial_dtype:
                     part = note("spill.partial", self._stored(part) if total is None else total + self._stored(part))
                 total = part
@@ -161,10 +161,8 @@ class MatrixEngine(Engine):
         return sums.astype(self.total_type, copy=False)
 
     def finish(self, sums: Array) -> Array:
-        saturate = bool(self.device.saturate)
-        return self._with_chip_nan(
-            rounding(self.exact, "output", sums, lambda x: cast(x, self.output, saturate=saturate))
-        )
+        mode, saturate = self.device.output_rounding or "nearest", bool(self.device.saturate)
+        return self._with_chip_nan(rounding(self.exact, "output", sums, lambda x: cast(x, self.output, mode, saturate)))
 
     def _run_slice(self, a: Packed, b: Packed, where: slice | Array, c: Array | None) -> Array:
         if isinstance(where, slice):

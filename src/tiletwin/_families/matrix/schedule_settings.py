@@ -33,8 +33,8 @@ class ScheduleSettings(Device):
         lambda value: find_format(value).name, "The format in which split_k's sums are stored."
     )
     split_merge: str | None = setting(
-        one_of("partials", "running"),
-        "What split_k stores: each slice's sum (partials), or the total so far (running).",
+        one_of("partials", "running", "carried"),
+        "What split_k stores: each slice's sum (partials), the total so far (running), or one accumulator (carried).",
     )
     split_step: int | None = setting(
         count, "split_k's slices are multiples of this. The default is the instruction's k."

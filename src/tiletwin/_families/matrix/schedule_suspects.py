@@ -35,6 +35,8 @@ def _on_matrix_unit(depth: int, k: int, device: MatrixDevice) -> list[Change]:
         *crossed(_splits(depth, k, (2, 3, 4, 8), ()), promotions),
         *crossed([{}, *crossed(_splits(depth, 64, counts[:7], ()), [{"split_step": 64}], merges)], [_SLICED]),
     ]
+    tiles = [{"split_k": ceil_div(depth, step), "split_step": step} for step in (16, *_K_STEPS, 256) if step < depth]
+    found += crossed(tiles, each("split_merge", ("running", "carried")), each("partial_dtype", ("bf16", "fp16")))
     for step in _K_STEPS:  # a short step that is whole instructions changes nothing
         if depth % k:
             whole_steps = crossed(_splits(depth, step, counts[:7], ()), [{"split_step": step}], merges)
@@ -65,6 +67,8 @@ def schedules(call: OpCall, device: MatrixDevice, k: int) -> list[Change]:
         found += _on_cores(depth, fewest == 1)
     if device.preset and device.promote_every:  # the preset would put the promotion back
         found.append({"use_fast_accum": True})
+    if call.addends():  # a separate kernel adds them to the stored product
+        found += crossed([{"split_k": 1}], each("partial_dtype", ("bf16", "fp16")))
     if "c" in call.arguments:
         found += crossed([{"c_after_sum": not device.c_after_sum}], found)
     return crossed([dict.fromkeys(key for key in SCHEDULE if key != "unstaged")], found)

@@ -100,6 +100,7 @@ class TensixDevice(Device):
     partial_dtype: str | None = setting(_packed_format, "The format of spilled partial sums.")
     packer_l1_acc: bool | None = setting(flag, "The packer adds partial sums in memory.")
     spill_last_block: bool | None = setting(flag, "With packer_l1_acc, the last block is added in memory too.")
+    c_after_sum: bool | None = setting(flag, "matmul's c is added to the stored sum, rather than starting it in Dst.")
     fuse_activation: bool | None = setting(flag, "linear's activation runs on Dst, and not on the stored result.")
     numeric_stable: bool | None = setting(flag, "ttnn's softmax subtracts the maximum. The default is true.")
     reduce_slices: int | None = setting(count, "The slices of a tall matrix that ttnn sums apart.")

@@ -11,6 +11,15 @@ from tiletwin._parallel import ceil_div
 NARROW_OUTPUTS: tuple[TileFormat, ...] = (BFP4_B, BFP8_B)
 HAS_INFINITIES = False
 """The top exponent is an ordinary one to the matrix unit."""
+TRACEABLE: tuple[str, ...] = (
+    "dtype",
+    "input_rounding",
+    "math_fidelity",
+    "swap_operands",
+    "math_approx_mode",
+    "what_if",
+)
+OF_ONE_CHIP: tuple[str, ...] = ("grid", "renormalisation_fault")
 
 
 def _block_lengths(tiles: int) -> list[int]:
@@ -42,18 +51,19 @@ def suspects(call: OpCall, device: TensixDevice) -> Suspects:
         axes.append(each("unpack_to_dest", (None, True)))
     if "buffer" in steps:
         axes.append(each("buffer_dtype", ("bf16", "fp32")))
-    extras: list[Change] = [{"bfp8_pack_precise": True}, {"renormalisation_fault": device.architecture != "wormhole"}]
+    extras: list[Change] = [{"bfp8_pack_precise": True}]
     if "row_sum" in steps:
         extras += each("row_sum", ("gapool", None))
-    return Suspects(inputs, [*extras, *crossed(*axes)], _schedules(call.depth) if is_product else [{}])
+    if "function.rsqrt" in call.op.stages:
+        extras += each("what_if", ("wrong_rsqrt", "round_before_pack", "gamma_times_column"))
+    schedules = _schedules(call.depth) if is_product else [{}]
+    if is_product and "c" in call.arguments:
+        schedules += crossed([{"c_after_sum": not device.c_after_sum}], schedules)
+    return Suspects(inputs, [*extras, *crossed(*axes)], schedules)
 
 
 def accumulator(device: TensixDevice) -> Format:
     return FP32 if device.fp32_dest_acc_en else FP16 if device.dtype == "fp16" else BF16
-
-
-def has_narrow_sums(device: TensixDevice) -> bool:
-    return not device.fp32_dest_acc_en
 
 
 def least_noise(call: OpCall, device: TensixDevice) -> float:

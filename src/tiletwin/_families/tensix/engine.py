@@ -13,6 +13,7 @@ from tiletwin._families.tensix.datapath import Tensix
 from tiletwin._families.tensix.device import NO_BFP_ADDITION, TensixDevice
 from tiletwin._formats.catalogue import BF16, FP32, Format
 from tiletwin._formats.tile_formats import TILE, SharedExponent, find_tile_format
+from tiletwin._ops.family import core_of
 from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._parallel import spans
@@ -64,6 +65,10 @@ class TensixEngine(Engine):
 
     def run(self, a: Packed, b: Packed, c: Array | None) -> Array:
         tensix = self.tensix
+        if c is not None and self.device.c_after_sum:
+            core = core_of(self.device)
+            sums = core.spill(self.run(a, b, None), "partial", "spill.partial")
+            return core.binary("add", sums, core.load(c, "bias", "input.c"))
         shape = (*a.values.shape[:2], b.values.shape[1] * PANEL)
         dst = np.zeros(shape, self.dst_type)
         if c is not None:

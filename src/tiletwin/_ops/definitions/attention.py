@@ -1,17 +1,20 @@
 """`tiletwin.attention`."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
 
-from tiletwin._arrays import Array, require_size
+from tiletwin._arrays import Array, padded, require_size
 from tiletwin._errors import InputError
 from tiletwin._ops.composer import Composer
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import engine_of, family_of
 from tiletwin._ops.geometry import Arguments, Dependence, Geometry
+from tiletwin._ops.mistake import Mistake
 from tiletwin._ops.op import op
 from tiletwin._ops.options import flag, number
 from tiletwin._ops.vector.interpreter import STAGES
@@ -19,6 +22,7 @@ from tiletwin._parallel import spans
 
 _MOST_SCORES = 2**22
 """Held at a time, so that memory is linear in the sequence."""
+_MOST_LOST_BLOCKS = 64
 _STAGES = STAGES | {
     "input.a": "the casts of q and of the weights",
     "input.b": "the casts of k and v",
@@ -114,7 +118,70 @@ def _compute(
     return np.concatenate(bands, -2)
 
 
-@op(Heads, _compute, "product", "function", "mul", "add", "max", "row_sum", "buffer", stages=_STAGES)
+def _exact_scores(
+    q: Array, k: Array, mask: Array | None, causal: bool, scale: float | None
+) -> Iterator[tuple[Array, Array]]:
+    keys = for_each_head(k, q).mT
+    for rows, added, hidden in query_bands(q, k, mask, causal):
+        scores = q[..., rows, :] @ keys * scale_of(q, scale) + (0 if added is None else added)
+        yield np.where(hidden, -np.inf, scores), hidden
+
+
+def _without_rescale(
+    block: int,
+    keeps_sum: bool,
+    q: Array,
+    k: Array,
+    v: Array,
+    causal: bool,
+    mask: Array | None = None,
+    scale: Any = None,
+) -> Array:
+    """Each block of keys stays relative to the largest score so far, in the output and perhaps in the sum too."""
+    bands, starts = [], np.arange(0, k.shape[-2], block)
+    for scores, hidden in _exact_scores(q, k, mask, causal, scale):
+        peaks = np.maximum.accumulate(np.maximum.reduceat(scores, starts, -1), -1)
+        stale = np.nan_to_num(np.exp(scores - peaks.repeat(block, -1)[..., : k.shape[-2]]))
+        total = (np.exp(scores - peaks[..., -1:]) if keeps_sum else stale).sum(-1, keepdims=True)
+        bands.append(_zeroed(stale / total, hidden) @ for_each_head(v, q))
+    return np.concatenate(bands, -2)
+
+
+def _mistakes(given: Arguments) -> Iterator[Mistake]:
+    q, k, v, mask, causal = given["q"], given["k"], given["v"], given.get("mask"), given["causal"]
+    size, scale, keys = q.shape[-1], scale_of(q, given.get("scale")), k.shape[-2]
+    key, query = np.arange(keys), np.arange(q.shape[-2])[:, None]
+
+    def seeing(seen: Array) -> Array:
+        return seen if mask is None else mask & seen if mask.dtype == bool else np.where(seen, mask, -np.inf)
+
+    yield Mistake("wrong mask", "no causal mask" if causal else "a causal mask", {"causal": not causal})
+    for shift in dict.fromkeys(x for x in (1, -1, keys - len(query)) if x and causal):
+        detail = f"query i sees the keys up to i {'+-'[shift < 0]} {abs(shift)}"
+        yield Mistake("wrong mask", detail, {"causal": False, "mask": seeing(key <= query + shift)})
+    for other in dict.fromkeys((1, 1 / size, scale * math.log(2), scale / math.log(2), scale * 2**0.5, scale / 2**0.5)):
+        yield Mistake("wrong scale", f"{other:.4g} in place of {scale:.4g}", {"scale": other}, may_be_partial=True)
+    if q.ndim > 2 and (shared := k.shape[-3]) > 1:
+        heads = np.arange(q.shape[-3])
+        for detail, read in ((f"head h reads head h % {shared}", heads % shared), ("all read head 0", heads * 0)):
+            yield Mistake("wrong head mapping", detail, {"k": k.take(read, -3), "v": v.take(read, -3)})
+    lengths = [length for length in (128, 64, 32, 16) if length < keys]
+    for block, keeps_sum in itertools.product(lengths, (True, False)):
+        detail = f"of the output{'' if keeps_sum else ' and the sum'}, in blocks of {block} keys"
+        yield Mistake("missed rescale", detail, formula=partial(_without_rescale, block, keeps_sum))
+    if mask is None and not causal:
+        for extra in dict.fromkeys(-keys % length for length in (16, 32, 64, 128) if keys % length):
+            longer = {name: padded(given[name], -2, keys + extra) for name in "kv"}
+            yield Mistake("padding included in a reduction", f"{extra} zero keys after the {keys}", longer)
+    blocks = [cut for length in lengths for cut in spans(keys, length)]
+    for cut in [slice(keys - 1, keys), *(spans(keys, length)[-1] for length in lengths), *blocks][:_MOST_LOST_BLOCKS]:
+        kept = (key < cut.start) | (key >= cut.stop)
+        yield Mistake("key block lost", f"keys {cut.start} to {cut.stop - 1}", {"mask": seeing(kept)})
+
+
+@op(
+    Heads, _compute, "product", "function", "mul", "add", "max", "row_sum", "buffer", stages=_STAGES, mistakes=_mistakes
+)
 def attention(
     q: Array,
     k: Array,
@@ -130,11 +197,8 @@ def attention(
     seen, and any other is added to the scores. A query that sees no key gives zeros. Without a library's kernel, it
     runs as two matmuls and a softmax.
     """
-    keys, values, bands = for_each_head(k, q).mT, for_each_head(v, q), []
-    for rows, added, hidden in query_bands(q, k, mask, causal):
-        scores = np.where(
-            hidden, -np.inf, q[..., rows, :] @ keys * scale_of(q, scale) + (0 if added is None else added)
-        )
+    values, bands = for_each_head(v, q), []
+    for scores, hidden in _exact_scores(q, k, mask, causal, scale):
         powers = np.exp(scores - scores.max(-1, keepdims=True))
         bands.append(_zeroed(powers / powers.sum(-1, keepdims=True), hidden) @ values)
     return np.concatenate(bands, -2)

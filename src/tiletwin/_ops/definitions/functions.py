@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import numba
@@ -16,7 +17,7 @@ from tiletwin._ops.vector.drivers import Elementwise, elementwise
 from tiletwin._simd import cached_on_disk
 
 
-def function(formula: Callable[..., Any]) -> OpFunction:
+def function(formula: Callable[..., Any], **more: Any) -> OpFunction:
     name = formula.__name__
 
     def compute(execution: Execution, x: Array, **options: object) -> Array:
@@ -25,7 +26,7 @@ def function(formula: Callable[..., Any]) -> OpFunction:
 
         return elementwise(execution, piece, x)
 
-    return op(Elementwise, compute, "function", stages={f"function.{name}": f"the {name}"})(formula)
+    return op(Elementwise, compute, "function", stages={f"function.{name}": f"the {name}"}, **more)(formula)
 
 
 @cached_on_disk
@@ -115,7 +116,7 @@ def silu(x: Array) -> Any:
     return x / (1 + np.exp(-x))
 
 
-@function
+@partial(function, leeway=lambda roundoff, x, **_: roundoff * (x < 0))  # log(1 + e^x) rounds its sum near 1
 def softplus(
     x: Array,
     *,
@@ -133,7 +134,7 @@ def relu(x: Array) -> Any:
     return np.maximum(x, 0)
 
 
-@function
+@partial(function, leeway=lambda roundoff, x, **_: roundoff * np.maximum(-x, 0))  # 1 + erf cancels
 def gelu(
     x: Array, *, approximate: Annotated[str, choice("Which gelu: by erf, or by tanh.", "none", "tanh")] = "none"
 ) -> Any:

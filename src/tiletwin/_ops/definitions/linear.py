@@ -1,15 +1,17 @@
 """`tiletwin.linear`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from tiletwin._arrays import Array
-from tiletwin._errors import InputError, NotModelledError
+from tiletwin._errors import InputError
 from tiletwin._ops.definitions.matmul import exact_product
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import engine_of
 from tiletwin._ops.geometry import Arguments, Dependence, Geometry
 from tiletwin._ops.matmul.product import multiply
 from tiletwin._ops.matmul.shapes import matmul_shapes
+from tiletwin._ops.mistake import Mistake
 from tiletwin._ops.op import op
 from tiletwin._ops.options import choice
 from tiletwin._ops.vector.core import Core, true_function
@@ -50,6 +52,7 @@ class Layer(Geometry):
         shapes = matmul_shapes(x, w[::-1])
         self.result_shape, self.batch, self.rows, self.columns = shapes.result, shapes.batch, shapes.m, shapes.n
         self.depth = self.cost = shapes.k
+        self.is_linear = "activation" not in arguments
 
     def inputs(self) -> dict[str, Dependence]:
         given = self.arguments
@@ -61,22 +64,46 @@ class Layer(Geometry):
 def _compute(
     execution: Execution, x: Array, w: Array, bias: Array | None = None, activation: str | None = None
 ) -> Array:
-    if activation:
-        raise NotModelledError(
-            "linear's activation is modelled only with preset=ttnn. Call the function on the result."
-        )
-    if bias is None:
+    if bias is None and activation is None:
         return multiply(execution, x, w.T)
     engine = engine_of(execution.device)
 
-    def epilogue(core: Core, sums: Array, bias: Array) -> Array:
-        held = core.spill(sums, "partial", "spill.sum")
-        return engine.finish(core.binary("add", held, core.load(bias, "bias", "input.bias"), "bias"))
+    def epilogue(core: Core, sums: Array, bias: Array | None = None) -> Array:
+        if bias is not None:
+            held = core.spill(sums, "partial", "spill.sum")
+            sums = core.binary("add", held, core.load(bias, "bias", "input.bias"), "bias")
+        if activation is not None:
+            name, options = activation_function(activation)
+            sums = core.function(name, sums, **options)
+        return engine.finish(sums)
 
-    return elementwise(execution, epilogue, multiply(execution, x, w.T, finished=False), bias.reshape(-1))
+    sums = multiply(execution, x, w.T, finished=False)
+    return elementwise(execution, epilogue, sums, *([] if bias is None else [bias.reshape(-1)]))
 
 
-@op(Layer, _compute, "product", "add", stages=_STAGES, spreads=True)
+def _activated(total: Array, activation: str) -> Array:
+    name, options = activation_function(activation)
+    return true_function(name, total, **options)
+
+
+def _mistakes(given: Arguments) -> Iterator[Mistake]:
+    def too_early(x: Array, w: Array, bias: Array, activation: str) -> Any:
+        return _activated(x @ w.T, activation) + bias
+
+    def twice(x: Array, w: Array, activation: str, bias: Array | float = 0) -> Array:
+        return _activated(_activated(x @ w.T + bias, activation), activation)
+
+    if "activation" in given:
+        yield Mistake("activation applied twice", formula=twice)
+        if "bias" in given:
+            yield Mistake("activation before the bias", formula=too_early)
+
+
+def _approximated(given: Arguments) -> str | None:
+    return f"{given['activation']} on the finished sum; libraries' epilogues differ" if "activation" in given else None
+
+
+@op(Layer, _compute, "product", "add", stages=_STAGES, spreads=True, mistakes=_mistakes, approximated=_approximated)
 def linear(x: Array, w: Array, bias: Array | None = None, *, activation: Activation = None) -> Any:
     """`x @ w.T + bias`, with `w` of shape (out, in) as in PyTorch.
 
@@ -84,7 +111,4 @@ def linear(x: Array, w: Array, bias: Array | None = None, *, activation: Activat
     """
     product = exact_product(x, w.T)
     total = product if bias is None else product + bias.reshape(-1)
-    if activation is None:
-        return total
-    name, options = activation_function(activation)
-    return true_function(name, total, **options)
+    return total if activation is None else _activated(total, activation)

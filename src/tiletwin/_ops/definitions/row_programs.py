@@ -1,6 +1,7 @@
 """Softmax, the norms, and users' own reduce programs."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
@@ -13,6 +14,8 @@ from tiletwin._devices.request import Step
 from tiletwin._errors import InputError
 from tiletwin._formats.tile_formats import TILE
 from tiletwin._ops.execution import Execution
+from tiletwin._ops.geometry import Arguments
+from tiletwin._ops.mistake import Mistake
 from tiletwin._ops.op import OpFunction, op
 from tiletwin._ops.options import Axis, OpOption, array, number
 from tiletwin._ops.vector.core import Core
@@ -68,8 +71,12 @@ def _norm(execution: Execution, x: Array, program: Program, residual: Array | No
     )
 
 
-def _rows(compute: Callable[..., Array], *steps: Step, **stages: str) -> Callable[[Callable[..., Any]], OpFunction]:
-    return op(Normalised, compute, "function", "mul", "row_sum", "buffer", *steps, stages=STAGES | stages)
+def _rows(
+    compute: Callable[..., Array], *steps: Step, stages: dict[str, str] | None = None, **more: Any
+) -> Callable[[Callable[..., Any]], OpFunction]:
+    return op(
+        Normalised, compute, "function", "mul", "row_sum", "buffer", *steps, stages=STAGES | (stages or {}), **more
+    )
 
 
 def _sum(
@@ -85,7 +92,11 @@ def _affine(x: Array, axis: int, gamma: Array | None, beta: Array | None = None)
     return x * (1 if gamma is None else gamma.reshape(shape)) + (-0.0 if beta is None else beta.reshape(shape))
 
 
-@_rows(_softmax, "max", "add", **_BEFORE_SOFTMAX)
+def _softmax_mistakes(given: Arguments) -> Iterator[Mistake]:
+    yield Mistake("exp2 in place of exp", changes={"scale": given.get("scale", 1) * math.log(2)})
+
+
+@_rows(_softmax, "max", "add", stages=_BEFORE_SOFTMAX, mistakes=_softmax_mistakes)
 def softmax(
     x: Array,
     *,
@@ -113,7 +124,7 @@ def _log_softmax(execution: Execution, x: Array, axis: int) -> Array:
     return by_rows(execution, x, axis, band)
 
 
-@_rows(_log_softmax, "max", "add", "centre", **{"function.log": "the log", "spill.column.log": "the log's column"})
+@_rows(_log_softmax, "max", "add", "centre", stages={"function.log": "the log", "spill.column.log": "the log's column"})
 def log_softmax(x: Array, *, axis: Axis = -1) -> Any:
     """`x - max(x)`, minus the logarithm of the sum of its exponentials."""
     shifted = x - x.max(axis, keepdims=True)
@@ -132,7 +143,32 @@ def l2_norm(x: Array, *, axis: Axis = -1, eps: Eps = 1e-12, scaler: Scaler = Non
     return x / np.sqrt(_sum(x * x, axis, scaler, eps, eps_tile))
 
 
-@_rows(partial(_norm, program=programs.RMS_NORM), "mean", **_BEFORE_NORM)
+def _norm_mistakes(centres: bool, _: Arguments) -> Iterator[Mistake]:
+    def computing(centres: bool, spread: Callable[[Array, int, float], Array]) -> Callable[..., Array]:
+        def formula(x: Array, axis: int, eps: float, residual: Array | float = 0, **rest: Any) -> Array:
+            x = x + residual - ((x + residual).mean(axis, keepdims=True) if centres else 0)
+            divisor = spread(np.square(x).sum(axis, keepdims=True), x.shape[axis], eps)
+            return _affine(x / divisor, axis, rest.get("gamma"), rest.get("beta"))
+
+        return formula
+
+    other_centring = "mean not subtracted" if centres else "mean subtracted"
+    yield Mistake(other_centring, formula=computing(not centres, lambda total, n, eps: np.sqrt(total / n + eps)))
+    yield Mistake(
+        "variance over n - 1", formula=computing(centres, lambda total, n, eps: np.sqrt(total / (n - 1) + eps))
+    )
+    yield Mistake("eps outside the root", formula=computing(centres, lambda total, n, eps: np.sqrt(total / n) + eps))
+
+
+def _in_one_pass(_: float, x: Array, axis: int, eps: float, residual: Array | float = 0, **rest: Any) -> Array:
+    """`mean(x * x) - mean(x) ** 2` cancels. Kernels take it in fp32, whatever their format."""
+    x = x + residual
+    mean, variance = x.mean(axis, keepdims=True), x.var(axis, keepdims=True) + eps
+    lost = 2.0**-24 * (4 + math.sqrt(x.shape[axis])) * mean * mean / variance
+    return np.abs(_affine(lost * (x - mean) / np.sqrt(variance), axis, rest.get("gamma")))
+
+
+@_rows(partial(_norm, program=programs.RMS_NORM), "mean", stages=_BEFORE_NORM, mistakes=partial(_norm_mistakes, False))
 def rms_norm(
     x: Array,
     gamma: Array | None = None,
@@ -149,7 +185,15 @@ def rms_norm(
     return _affine(x / np.sqrt(_sum(x * x, axis, scaler, eps, eps_tile, True)), axis, gamma, beta)
 
 
-@_rows(partial(_norm, program=programs.LAYER_NORM), "add", "mean", "centre", **_BEFORE_NORM)
+@_rows(
+    partial(_norm, program=programs.LAYER_NORM),
+    "add",
+    "mean",
+    "centre",
+    stages=_BEFORE_NORM,
+    mistakes=partial(_norm_mistakes, True),
+    leeway=_in_one_pass,
+)
 def layer_norm(
     x: Array,
     gamma: Array | None = None,

@@ -89,7 +89,11 @@ class CudaSteps:
 
     def chain(self, x: Array, *links: Link, ends: bool = False) -> Array:
         """Apply each in turn, and then `output` if the kernel ends here. If nobody looks in between, it is one pass."""
-        is_plain = self.exact is None and not self.device.saturate and self.out_format.name in FORMATS
+        is_plain = (
+            self.exact is None
+            and not (self.device.saturate or self.device.output_rounding)
+            and self.out_format.name in FORMATS
+        )
         if is_plain and x.shape[-1] >= SHORTEST_ROW and not is_observed():
             return run_chain(x, [link[1:] for link in links], self.out_format if ends else None)
         for stage, function, operands in links:
@@ -104,7 +108,7 @@ class CudaSteps:
         if self.is_exact("output"):
             return note("output", x.astype(np.float64))
         if self.out_format != FP32 or x.dtype != np.float32 or self.device.saturate:
-            x = cast(x, self.out_format, saturate=bool(self.device.saturate))
+            x = cast(x, self.out_format, self.device.output_rounding or "nearest", bool(self.device.saturate))
         if x.dtype == np.float32 and np.isnan(x.max(initial=0)):  # the host's arithmetic leaves any payload
             x.view(np.uint32)[np.isnan(x)] = nan_word(self.out_format)
         return note("output", x)
