@@ -2,6 +2,7 @@
 
 from . import (
     ggml as ggml,
+    jax as jax,
     programs as programs,
     reference as reference,
     sparse_core as sparse_core,

@@ -54,6 +54,7 @@ class ScheduleSettings(Device):
         flag, "For preset=pytorch: a split K may be merged in fp16. The default is true."
     )
     use_fast_accum: bool | None = setting(flag, "For preset=pytorch: an fp8 accumulator is never promoted.")
+    matmul_precision: str | None = setting(one_of("default", "high", "highest"), "For preset=jax: a dot's precision.")
 
     def _check_schedule(self) -> None:
         for key, needed in _NEEDS.items():
