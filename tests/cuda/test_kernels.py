@@ -97,6 +97,7 @@ def test_pytorchs_choice_of_backend():
         (chosen("h100"), "cuDNN"),
         (chosen("a100", (64, 64)), "memory-efficient"),
         (chosen("a100", sdpa_kernel="cudnn+flash", sdpa_priority=True), "cuDNN"),
+        (chosen("a100", dtype=np.float32), "memory-efficient"),
         (chosen("mi300x"), "mi300x"),
         (chosen("a100", scale=-1), "not positive"),
     ]:
@@ -105,6 +106,7 @@ def test_pytorchs_choice_of_backend():
     flash = chosen("h100", sdpa_kernel="FLASH_ATTENTION")
     assert (flash.kernel, flash.instruction, flash.evidence.approximate) == ("flash", "mma.sync", False)
     assert chosen("a100", sdpa_kernel="cudnn+flash").evidence.approximate is False
+    assert chosen("a100", heads=2, dtype=np.float32).kernel == "math"
     with pytest.raises(tw.DeviceError, match="flash takes no mask"):
         chosen("a100", (64, 64), sdpa_kernel="flash")
 
@@ -119,6 +121,13 @@ def test_attention_is_near_its_definition(device, queries, keys, size, causal):
     result = tw.attention(q, k, v, causal=causal, device=device, threads=2)
     assert abs(result - expected).max() < 2**-7 * abs(expected).max()
     assert_same_words(tw.attention(q, k, v, causal=causal, device=device, threads=1), result)
+
+
+@pytest.mark.parametrize("heads", [2, 1], ids=["memory-efficient", "math"])
+def test_float32_attention_keeps_float32s_precision(heads):
+    q, k, v = normal(2, 150, 24), *normal(2, heads, 150, 24)
+    expected = tw.reference.attention(q, k, v, causal=True)
+    tw.testing.assert_matches(expected, tw.attention(q, k, v, causal=True, device=A100), "relative_l2<2e-6")
 
 
 def test_exact_stages_give_the_definition():
@@ -241,6 +250,7 @@ def test_numbers_stay_float32_but_in_pow():
     assert_same_bits(tw.div(wide, 3, device=A100), wide * (1 / np.float32(3)))
     assert_same_bits(tw.div(wide, wide * 0 + 3, device=A100), wide / 3)
     assert_same_bits(tw.div(3, x, device=A100), ((1 / wide).astype(BF16) * np.float32(3)).astype(BF16))
+    assert_same_bits(tw.relu(np.float32([-0.0, -1, np.nan, 2]), device=A100), [0, 0, np.nan, 2])
     assert_same_bits(tw.pow(x, 3, device=A100), x * x * x)
     assert_same_bits(tw.pow(wide, -0.5, device=A100), maths.evaluate("rsqrt", wide))
     assert_same_bits(tw.pow(1.3, x, device=A100), maths.evaluate("pow", np.float32([BF16(1.3)]), wide).astype(BF16))
@@ -259,6 +269,8 @@ def test_what_is_not_modelled_is_labelled():
     assert settings("gelu", (4,), device="mi300x:preset=pytorch").evidence.approximate
     assert settings("gelu", (4,), dtype=np.float64).evidence.approximate
     assert settings("mean", (4099, 4105)).evidence.approximate
+    assert settings("rms_norm", (4,), beta=np.ones(4)).evidence.approximate
+    assert settings("softmax", (4,), scale=2).evidence.approximate
     assert settings("l2_norm", (4,)).evidence.approximate
     assert "108 SMs" in str(settings("sum", (2**22,), device="ampere:preset=pytorch").evidence)
 

@@ -98,6 +98,8 @@ def _gated(steps: CudaSteps, a: Array, b: Array) -> Array:
 _RUNS: dict[str, Callable[..., Array]] = {
     **{op: partial(_function, op) for op in (*_FUNCTIONS, "gelu")},
     "square": _kernel(lambda steps, x: steps.apply("function.square", "mul", x, x)),
+    "relu": _kernel(lambda steps, x: np.maximum(x, 0) + 0),  # the card's maximum prefers +0
+    "typecast": _kernel(lambda steps, x: x.copy()),
     "add": _kernel(partial(_binary, "add")),
     "sub": _kernel(partial(_binary, "sub")),
     "mul": _kernel(_multiply),

@@ -61,7 +61,7 @@ def _sums(steps: CudaSteps, x: Array, numbers: Array, vector: int, order: Callab
     return note("accumulate.sum", totals)
 
 
-def _refuse_host_constants(given: dict[str, Any]) -> None:
+def _refuse(given: dict[str, Any]) -> None:
     for name in given:
         raise NotModelledError(f"ATen's kernels take no {name}.")
 
@@ -70,8 +70,8 @@ def _threads(steps: CudaSteps) -> int:
     return math.prod(read_threads(steps.needed("row_threads"))[:2])
 
 
-def _softmax(is_log: bool, execution: Execution, x: Array, axis: int, **constants: float) -> Array:
-    _refuse_host_constants(constants)
+def _softmax(is_log: bool, execution: Execution, x: Array, axis: int, **others: object) -> Array:
+    _refuse(others)
     steps, length = CudaSteps(execution), x.shape[axis]
     threads = _threads(steps)
     vector = steps.needed("row_vector") if threads == SOFTMAX_THREADS else 1
@@ -118,9 +118,9 @@ def _norm(
     eps: float,
     gamma: Array | None = None,
     beta: Array | None = None,
-    **constants: float,
+    **others: object,
 ) -> Array:
-    _refuse_host_constants(constants)
+    _refuse(others if centres or beta is None else {"beta in rms_norm": beta})
     if eps < 0:
         raise InputError(f"eps must not be negative, but it is {eps}.")
     steps = CudaSteps(execution)

@@ -6,7 +6,7 @@ from tiletwin._devices.settings import Change, crossed, each
 from tiletwin._errors import DeviceError
 from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._families.matrix.kernels.aten_launch import SUMS, lines_of, sum_launch
-from tiletwin._formats.catalogue import BF16, FP32
+from tiletwin._formats.catalogue import BF16, FP16, FP32, find_format
 from tiletwin._ops.op_call import OpCall
 from tiletwin._parallel import ceil_div
 
@@ -59,3 +59,9 @@ def launches(call: OpCall, device: MatrixDevice) -> list[Change]:
             if chosen.kernel and not chosen.evidence.approximate:
                 found += crossed([{key: getattr(chosen, key) for key in _LAUNCH}], [{}, *_variants(call, chosen)])
     return found
+
+
+def noise_of_weights(call: OpCall, device: MatrixDevice) -> float:
+    """Each attention kernel rounds its weights at a scale of its own, which no reordering of one kernel shows."""
+    is_narrow = call.op.name == "attention" and device.dtype in (BF16.name, FP16.name)
+    return 2.0 ** -(find_format(device.dtype).fraction_bits + 1) if is_narrow else 0

@@ -12,6 +12,7 @@ from tiletwin._formats.catalogue import FP32, FP64, find_format
 
 SOURCE = "PyTorch 2.13's CUDA source"
 _OPS = {kernel.op for module in (aten_elementwise, aten_rows) for kernel in module.KERNELS}
+_ARGUMENTS = ("x", "a", "b", "c", "gamma", "axis", "eps", "approximate")
 
 
 def tensor_format(device: MatrixDevice, request: Request) -> str:
@@ -26,6 +27,12 @@ def unmodelled(reason: str) -> Evidence:
     return Evidence("document", f"{reason}, which is not modelled", approximate=True)
 
 
+def _is_one_kernel(request: Request) -> bool:
+    """Other libraries fuse a mask, a residual and so on into these ops, but ATen does not."""
+    own = {"layer_norm": "beta"}.get(request.op, "scaler" if request.op in launches.SUMS else "x")
+    return request.op in _OPS and all(name in (*_ARGUMENTS, own) for name, _ in request.arguments)
+
+
 def choose(device: MatrixDevice, request: Request) -> Choice:
     op, dtype, card = request.op, tensor_format(device, request), device._chip.product(device.name)
     if device._chip.vendor != "NVIDIA" or not card.sms:
@@ -35,21 +42,14 @@ def choose(device: MatrixDevice, request: Request) -> Choice:
     if dtype not in FORMATS:
         return Choice({}, unmodelled(f"PyTorch's kernel for {dtype}"))
     settings: dict[str, object] = {"dtype": dtype, "out_dtype": dtype}
-    if (
-        op not in _OPS
-        or request.get("eps_tile") is not None
-        or (op not in launches.SUMS and request.get("scaler") is not None)
-    ):
+    if not _is_one_kernel(request):
         return Choice(settings, unmodelled("PyTorch has no one kernel for this call, but a sequence"))
     settings["kernel"] = "aten"
     if request.get("axis") is None or request.steps == {"max"}:
         return Choice(settings, Evidence("document", SOURCE))
 
-    fmt, lines, evidence = (
-        find_format(dtype),
-        launches.lines_of(request.shape("x"), request.get("axis")),
-        Evidence("document", SOURCE),
-    )
+    fmt, lines = find_format(dtype), launches.lines_of(request.shape("x"), request.get("axis"))
+    evidence = Evidence("document", SOURCE)
     if op in launches.SUMS:
         launch, size = launches.sum_launch(lines, fmt, card), lines.number * lines.length
         if size * fmt.storage.itemsize > 2**31:
