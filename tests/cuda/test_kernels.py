@@ -299,3 +299,18 @@ def test_diagnose_finds_the_launch():
     x = normal(64, 576)
     found = tw.diagnose("mean", x[:2], observed=tw.mean(x, device=A100)[:2], device="a100")
     assert found.device.row_threads == "32"
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "device"),
+    [("cumsum", [(4, 40)], "a100"), ("attention", [(1, 2, 9, 8)] * 3, "h100:sdpa_kernel=flash+math")],
+)
+def test_tune_scores_the_call_that_it_prints(op, shapes, device):
+    torch = pytest.importorskip("torch")
+    operands = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    tuned = tw.tune(op, *operands, device=device, gate="relative_l2<0.02")
+    assert tuned.best.preset == "pytorch"
+    assert not tuned.best.evidence.approximate
+    names = dict(zip("qkv" if op == "attention" else "x", map(torch.from_numpy, operands), strict=True), torch=torch)
+    exec(tuned.code, names)
+    tw.testing.assert_matches(getattr(tw.reference, op)(*operands), names["y"], "relative_l2<0.02")

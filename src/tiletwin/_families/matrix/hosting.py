@@ -28,8 +28,8 @@ def after_product(device: MatrixDevice, product: Format) -> MatrixDevice:
 
 
 def inner_product(device: MatrixDevice) -> MatrixDevice:
-    """The result stays in registers."""
-    return device.replace(out_dtype=None)
+    """The result stays in registers, where a library's own matmul would store it."""
+    return device.replace(out_dtype=None, preset=None)
 
 
 def for_operands(device: MatrixDevice, a: Format, b: Format) -> MatrixDevice:

@@ -14,7 +14,7 @@ _CALLS = {
     **{name: f"{_F}{name}(x)" for name in ("silu", "softplus")},
     "gelu": _F + "gelu(x, approximate={approximate})",
     "fma": "torch.addcmul(c, a, b)",
-    **{name: f"x.{name}({{axis}})" for name in ("softmax", "log_softmax", "mean")},
+    **{name: f"x.{name}({{axis}})" for name in ("softmax", "log_softmax", "mean", "cumsum")},
     "rms_norm": _F + "rms_norm(x, x.shape[-1:], {gamma}, {eps})",
     "layer_norm": _F + "layer_norm(x, x.shape[-1:], {gamma}, {beta}, {eps})",
     "l2_norm": "x * (x.square().sum({axis}, keepdim=True) + {eps}).rsqrt()",
@@ -60,9 +60,23 @@ def _product(device: MatrixDevice) -> list[str]:
     return [*(f"torch.backends.cuda.matmul.{flag}" for flag in flags), f"y = {call}"]
 
 
+def _attention(call: OpCall, device: MatrixDevice) -> list[str]:
+    if device.preset == "flash-attn":
+        line = "flash_attn.flash_attn_func(q, k, v, softmax_scale={scale}, causal={causal})".format_map(call.spelled())
+        return ["q, k, v = (x.transpose(1, 2) for x in (q, k, v))", f"y = {line}.transpose(1, 2)"]
+    line = f"y = {_CALLS['attention'].format_map(call.spelled())}"
+    if not device.sdpa_kernel:
+        return [line]
+    names = (name.upper() + "_ATTENTION" * (name != "math") for name in device.sdpa_kernel.split("+"))
+    backends = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in names)
+    return [f"with torch.nn.attention.sdpa_kernel([{backends}], {bool(device.sdpa_priority)}):", f"    {line}"]
+
+
 def code(call: OpCall, device: MatrixDevice) -> list[str]:
     formats, geometry = call.operand_formats(device), call.geometry
     casts = [f"{name} = {name}.to({_torch_type(element_format(fmt).name)})" for name, fmt in formats.items()]
+    if call.op.name == "attention":
+        return [*casts, *_attention(call, device)]
     if not geometry.factors:
         plain = f"torch.{call.op.name}({', '.join(call.op.required)})"
         return [*casts, f"y = {_CALLS.get(call.op.name, plain).format_map(call.spelled())}"]
@@ -74,6 +88,8 @@ def code(call: OpCall, device: MatrixDevice) -> list[str]:
 
 
 def caveat(call: OpCall, device: MatrixDevice) -> str | None:
+    if device.evidence.approximate and device.preset:
+        return f"The card's bits may differ from those scored: {device.evidence.source}."
     if device.evidence.approximate:
         return f"The scores are for plain IEEE steps. PyTorch's own {call.op.name} takes others, and gives other bits."
     if not core_modes(device._chip):

@@ -15,7 +15,9 @@ def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
     modes = [mode for mode in device._chip.modes if not mode.accumulate.is_integer]
     plain = [fmt.name for mode in modes if not mode.scale for fmt in mode.inputs if fmt.name not in _NOT_ALONE]
     if not call.geometry.factors:
-        return each("dtype", (name for name in ("bf16", "fp16", "fp32") if name in (*plain, "fp32")))
+        # The snippet is PyTorch's call, so its own kernels are scored where they are modelled.
+        library = [{"preset": "pytorch"} if device._chip.vendor == "NVIDIA" else {}]
+        return crossed(library, each("dtype", (name for name in ("bf16", "fp16", "fp32") if name in (*plain, "fp32"))))
     scaled = ["mxfp4", "nvfp4", "mxfp8"] * any(mode.scale for mode in modes)
     mixed = [f"{fmt}/{other}" for fmt, other in (("e5m2", "e4m3"), ("e5m2fnuz", "e4m3fnuz")) if other in plain]
     on_cores = ["fp32"] * bool(core_modes(device._chip))
