@@ -75,17 +75,21 @@ class _Pack(LaneKernel):
         return round_away_and_flush(x, self.fmt.fraction_bits)
 
 
+def packers_sum(held: Value, packed: Value, fmt: Format) -> Value:
+    def flushed(x: Value) -> Value:
+        return where(_has_no_exponent(x), (x.bits & SIGN_BIT).view(np.float32), x)
+
+    total = flushed(flushed(held) + flushed(packed))
+    # float32 has over twice bf16's bits, so rounding the sum in it first is harmless.
+    return where(total.is_nan(), np.nan, round_significand(total, fmt.fraction_bits, "nearest"))
+
+
 @dataclass(frozen=True)
 class _AddInMemory(LaneKernel):
     fmt: Format
 
     def compute(self, held: Value, packed: Value) -> Value:
-        def flushed(x: Value) -> Value:
-            return where(_has_no_exponent(x), (x.bits & SIGN_BIT).view(np.float32), x)
-
-        total = flushed(flushed(held) + flushed(packed))
-        # float32 has over twice bf16's bits, so rounding the sum in it first is harmless.
-        return where(total.is_nan(), np.nan, round_significand(total, self.fmt.fraction_bits, "nearest"))
+        return packers_sum(held, packed, self.fmt)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from typing import Literal
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._formats.catalogue import FP16, FP32
-from tiletwin._simd import Emitter, Guard, LaneKernel, Value, Variable
+from tiletwin._formats.catalogue import BF16, FP16, FP32
+from tiletwin._formats.tile_formats import FACE
+from tiletwin._simd import Buffer, CompiledKernel, Emitter, Guard, LaneKernel, Value, Variable
 from tiletwin._units.tensix import general, quick
+from tiletwin._units.tensix.convert import packers_sum, round_away_and_flush
 from tiletwin._units.tensix.matrix_unit import MatrixUnit
 
 Operation = Literal["add", "sub", "mul"]
@@ -41,6 +43,23 @@ class _Eltwise(LaneKernel):
 
 
 @dataclass(frozen=True)
+class _Rescale(CompiledKernel):
+    unit: MatrixUnit
+
+    def emit(self, program: Emitter, totals: Buffer, parts: Buffer, factors: Buffer, counts: Buffer) -> None:
+        multiplier = _Eltwise(self.unit, "mul")
+        with (
+            program.loop(0, totals.shape[0]) as head,
+            program.loop(0, totals.shape[1]) as row,
+            program.loop(1, counts.at(row).load()) as step,
+            program.loop(0, totals.shape[2], FACE) as column,
+        ):
+            total, factor = totals.at(head, row) + column, factors.at(head, row, step - 1).load().broadcast(FACE)
+            scaled = round_away_and_flush(multiplier.compute(total.load(FACE), factor), BF16.fraction_bits)
+            total.store(packers_sum((parts.at(head, row, step) + column).load(FACE), scaled, BF16))
+
+
+@dataclass(frozen=True)
 class _DecodeSource(LaneKernel):
     fp16: bool
 
@@ -53,6 +72,19 @@ def eltwise(unit: MatrixUnit, operation: Operation, srca: Array, srcb: Array, *d
     if 8 in (srca.itemsize, srcb.itemsize) or not unit.is_real:  # one kernel then serves every mix of types
         srca, srcb = (_DecodeSource(unit.fp16_sources).apply(np.float64, x) for x in (srca, srcb))
     return _Eltwise.of(unit, operation).apply(np.float64 if unit.exact_round else np.float32, srca, srcb, *dst)
+
+
+def rescaled_sum(unit: MatrixUnit, parts: Array, factors: Array, counts: Array) -> Array:
+    """Flash attention's running sum in bf16: ELWMUL scales it by a factor, and the packer adds it to the next part.
+
+    `parts` is (head, row, step, whole faces), and `factors` has one step fewer. Each row takes `counts[row]` parts.
+    """
+    assert parts.shape[3] % FACE == 0
+    assert parts.strides[3] == parts.itemsize
+    assert counts.max() <= min(parts.shape[2], factors.shape[2] + 1)
+    totals = parts[:, :, 0].copy()
+    _Rescale.of(unit)(totals, parts, factors, counts.astype(np.intp))
+    return totals
 
 
 def largest(x: Array, axis: int) -> Array:

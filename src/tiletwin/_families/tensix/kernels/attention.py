@@ -20,12 +20,12 @@ from tiletwin._formats.catalogue import BF16, FP32, Format
 from tiletwin._formats.tile_formats import TILE, SharedExponent
 from tiletwin._ops.definitions.attention import scale_of
 from tiletwin._ops.execution import Execution
-from tiletwin._ops.stages import note, rounding
+from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._ops.vector.drivers import additive
 from tiletwin._parallel import ceil_div, run_all, spans
 from tiletwin._units.panels import PANEL, place
 from tiletwin._units.tensix import convert, sfpu
-from tiletwin._units.tensix.eltwise import eltwise, largest
+from tiletwin._units.tensix.eltwise import eltwise, largest, rescaled_sum
 from tiletwin._units.tensix.matrix_unit import MatrixUnit
 from tiletwin._units.tensix.mvmul import Schedule, multiply
 from tiletwin._units.tensix.sfpu.exponential import STEPS_PER_UNIT
@@ -103,12 +103,7 @@ class _FlashAttention:
         sums = self._add_up(np.split(powers, self.k_chunk // TILE, 3), self.wide, "accumulate.sum")
         parts = self._weighted(self._read(powers, "spill.map"), heads, queries, reach)
 
-        out, total = parts[:, :, 0], sums[:, :, 0]
-        for chunk in range(1, visits[-1]):
-            first = int(np.searchsorted(visits, chunk, "right"))
-            factor = factors[:, first:, chunk - 1]
-            out = _renewed(out, first, self._carried(out[:, first:], factor, parts[:, first:, chunk]))
-            total = _renewed(total, first, self._carried_sum(total[:, first:], factor, sums[:, first:, chunk]))
+        out, total = self._carried(parts, factors, visits, BF16), self._carried(sums, factors, visits, self.wide)
         return self.steps.output(self.steps.binary("mul", out, self._inverse(total), "scale"))
 
     def _pack(self, dst: Array, fmt: Format, stage: str) -> Array:
@@ -223,15 +218,26 @@ class _FlashAttention:
                 parts[:, rows, chunk] = self._add_up(pieces, BF16, "spill.partial")[:, :, 0]
         return parts
 
-    def _carried(self, earlier: Array, factor: Array, part: Array) -> Array:
-        scaled = self._pack(self.steps.binary("mul", earlier, factor, "rescale"), BF16, "spill.partial")
-        return self._add_up([part, scaled], BF16, "spill.partial")
-
-    def _carried_sum(self, earlier: Array, factor: Array, part: Array) -> Array:
-        if self.streams:
-            return self._carried(earlier, factor, part)
-        scaled = self.steps.binary("mul", self._read(earlier, "spill.partial"), factor, "rescale")
-        return self.steps.binary("add", self._read(part, "spill.partial"), self._read(scaled, "spill.partial"), "sum")
+    def _carried(self, parts: Array, factors: Array, visits: Array, fmt: Format) -> Array:
+        """The sum over each query's chunks. Before a chunk is added, what is held is multiplied by its factor."""
+        steps = self.steps
+        if fmt == BF16 and not (steps.exact or is_observed()):
+            unit = steps.tensix.unit("multiply.rescale", "accumulate.rescale", "accumulate.rescale")
+            if unit.is_real:
+                return rescaled_sum(unit, parts, factors, visits)
+        total = parts[:, :, 0]
+        for chunk in range(1, visits[-1]):
+            first = int(np.searchsorted(visits, chunk, "right"))  # earlier queries have seen all their keys
+            held, part = total[:, first:], parts[:, first:, chunk]
+            if fmt == FP32:
+                held, part = self._read(held, "spill.partial"), self._read(part, "spill.partial")
+            held = self._pack(steps.binary("mul", held, factors[:, first:, chunk - 1], "rescale"), fmt, "spill.partial")
+            if fmt == FP32:
+                held = steps.binary("add", part, self._read(held, "spill.partial"), "sum")
+            else:
+                held = self._add_up([part, held], BF16, "spill.partial")
+            total = np.concatenate([total[:, :first], held], 1)
+        return total
 
     def _inverse(self, sums: Array) -> Array:
         steps = self.steps
@@ -239,11 +245,6 @@ class _FlashAttention:
         name = "ttnn.reciprocal" if self.streams else "inline.reciprocal"
         inverse = steps.reciprocal(self._read(total, "spill.column.sum"), name)
         return self._read(self._pack(inverse, self.wide, "spill.column.reciprocal"), "spill.column.reciprocal")
-
-
-def _renewed(old: Array, first: int, rest: Array) -> Array:
-    """The queries before `first` have seen all their keys."""
-    return np.concatenate([old[:, :first], rest], 1) if first else rest
 
 
 def _attention(

@@ -5,6 +5,7 @@ Each `u * v + w` in ttnn's source is one SFPMAD. A name with a dot is a variant 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ from tiletwin._units.tensix.sfpu.instructions import Sfpu
 
 __all__ = ["FUNCTIONS", "Sfpu", "apply"]
 
+_LEAST_FOR_TABLE = 2**13
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": algebraic.add,
     "sub": algebraic.sub,
@@ -59,8 +61,19 @@ class _Apply(LaneKernel):
         return self.sfpu.stored(FUNCTIONS[self.function](self.sfpu, *(x.bits for x in operands))).view(np.float32)
 
 
+@functools.cache
+def _table(sfpu: Sfpu, function: str) -> Array:
+    """The function of every bf16 value. Looking one up is quicker than most functions."""
+    return _Apply.of(sfpu, function).apply(np.float32, (np.arange(2**16, dtype=np.uint32) << 16).view(np.float32))
+
+
 def apply(sfpu: Sfpu, function: str, *dst: Array) -> Array:
     """Dst after a function of one or more of its tiles, which are broadcast."""
     if sfpu.herrera_reciprocal and function not in ("reciprocal", "sigmoid", "silu"):  # to spare a compilation
         sfpu = replace(sfpu, herrera_reciprocal=False)
-    return _Apply.of(sfpu, function).apply(np.float32, *map(words, dst))
+    operands = [words(x) for x in dst]
+    if len(operands) == 1 and operands[0].size >= _LEAST_FOR_TABLE and not sfpu.fp32_dst:
+        bits = operands[0].view(np.uint32)
+        if not np.bitwise_or.reduce(bits, None) & 0xFFFF:
+            return _table(sfpu, function).take(bits >> 16, mode="wrap")
+    return _Apply.of(sfpu, function).apply(np.float32, *operands)
