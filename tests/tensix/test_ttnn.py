@@ -149,3 +149,50 @@ def test_threads_and_pieces_change_no_bits():
     q, k = drawn(5, 200, 32), drawn(5, 700, 32)
     whole = tw.attention(q, k, k, device=DEVICE, threads=2)
     assert_same_bits(whole[3, 150:], tw.attention(q[3, 150:], k[3], k[3], device=DEVICE, threads=1))
+
+
+@pytest.mark.parametrize("key", ["softmax ttnn", "layer_norm ttnn", "mean ttnn", "mul ttnn_sfpu", "attention ttnn"])
+def test_explain_accounts_for_a_kernels_error(key):
+    operands, keywords = CALLS[key]
+    found = tw.explain(key.split()[0], *operands, **keywords, device=DEVICE)
+    assert found.device.kernel == key.split()[1]
+    assert 0.3 < sum(stage.share for stage in found.stages) < 3
+
+
+def test_explain_names_the_padding_that_a_mask_leaves_open():
+    found = tw.explain("attention", Q, K, V, X[0, :1], device=DEVICE)
+    assert found.stages[0].name == "input.padding"
+    assert "mask_padding=hidden" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "believed", "really"),
+    [
+        ("softmax", (X,), DEVICE, {"math_fidelity": "HiFi4", "fp32_dest_acc_en": True, "math_approx_mode": False}),
+        ("rms_norm", (X, ROW), "p150:dtype=bf16", {}),
+        ("mul", (X, ROW), DEVICE, {"fast_and_approximate_mode": True}),
+        ("attention", (Q, K, V), DEVICE, CHUNKS),
+    ],
+)
+def test_diagnose_finds_how_ttnn_was_called(op, operands, believed, really):
+    observed = getattr(tw, op)(*operands, device=DEVICE, **really)
+    found = tw.diagnose(op, *operands, observed=observed, device=believed)
+    assert found.verdict == "other_settings"
+    assert_same_bits(getattr(tw, op)(*operands, device=found.device), observed)
+
+
+@pytest.mark.parametrize(
+    ("key", "ending"),
+    [
+        ("softmax ttnn", "scale_mask_softmax(x, scale=0.3, mask=mask, compute_kernel_config=config)"),
+        ("rms_norm ttnn", "rms_norm(x, weight=gamma, epsilon=1e-05, bias=beta, compute_kernel_config=config)"),
+        ("attention ttnn", "is_causal=True, compute_kernel_config=config, program_config=chunks)"),
+        ("mul ttnn_sfpu", "multiply(a, 0.3, fast_and_approximate_mode=True)"),
+    ],
+)
+def test_tune_writes_the_call_that_it_scored(key, ending):
+    operands, keywords = CALLS[key]
+    found = tw.tune(key.split()[0], *operands, **keywords, device=f"{DEVICE},math_fidelity=HiFi4", gate="pcc>0.999")
+    assert found.best.kernel
+    assert found.code.endswith(ending)
+    assert "Approximate" not in found.code

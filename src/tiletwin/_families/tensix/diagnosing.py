@@ -2,6 +2,7 @@
 
 from tiletwin._devices.settings import EITHER, Change, crossed, each
 from tiletwin._families.tensix.device import FIDELITIES, TensixDevice, multiplies
+from tiletwin._families.tensix.ttnn_variants import attention_programs, library_calls
 from tiletwin._formats.catalogue import BF16, FP16, FP32, Format
 from tiletwin._formats.tile_formats import BFP4_B, BFP8_B, TILE, TileFormat
 from tiletwin._ops.family import Suspects
@@ -56,10 +57,12 @@ def suspects(call: OpCall, device: TensixDevice) -> Suspects:
         extras += each("row_sum", ("gapool", None))
     if "function.rsqrt" in call.op.stages:
         extras += each("what_if", ("wrong_rsqrt", "round_before_pack", "gamma_times_column"))
-    schedules = _schedules(call.depth) if is_product else [{}]
+    schedules = _schedules(call.depth) if is_product else attention_programs(call) if device.k_chunk_size else [{}]
     if is_product and "c" in call.arguments:
         schedules += crossed([{"c_after_sum": not device.c_after_sum}], schedules)
-    return Suspects(inputs, [*extras, *crossed(*axes)], schedules)
+    # With a kernel, the buffers and much else follow from the configuration, so only the library's own ways are tried.
+    units = [*([] if device.kernel and not is_product else crossed(*axes)), *library_calls(call, device)]
+    return Suspects(inputs, [*extras, *units], schedules)
 
 
 def accumulator(device: TensixDevice) -> Format:

@@ -5,13 +5,16 @@ from tiletwin._families.tensix.device import WHAT_IFS, TensixDevice
 from tiletwin._ops.family import EXACT_RSQRT, HOST_PRE_ROUND, Trial
 
 _WIDE_BUFFERS = dict.fromkeys(("map_dtype", "column_dtype", "chain_dtype", "constant_dtype")) | {"buffer_dtype": "fp32"}
+_LONG_CHUNK = 256
 _FP32_DST = {"fp32_dest_acc_en": True}
 
 
 def remedies(device: TensixDevice, stage: str) -> list[Change]:
     wide = _WIDE_BUFFERS | _FP32_DST
-    if stage == "spill.partial":
+    if stage == "spill.partial" and not device.k_chunk_size:
         return [{"partial_dtype": "bf16"}, {"partial_dtype": "fp32", "unpack_to_dest": True} | _FP32_DST]
+    if stage == "input.padding":
+        return [{"mask_padding": "hidden"}]
     by_kind: dict[str, list[Change]] = {
         "input": [
             {"input_rounding": "nearest"},
@@ -25,6 +28,10 @@ def remedies(device: TensixDevice, stage: str) -> list[Change]:
         "function": [{"math_approx_mode": False}, {"math_approx_mode": False} | _FP32_DST],
         "output": [{"out_dtype": "fp32"}],
     }
+    if device.k_chunk_size:  # attention rescales its sums once for each chunk
+        by_kind["function"].append({"exp_approx_mode": False, **_FP32_DST})
+        for kind in ("multiply", "accumulate", "spill"):
+            by_kind[kind].append({"k_chunk_size": max(device.k_chunk_size, _LONG_CHUNK), **_FP32_DST})
     return by_kind.get(stage.partition(".")[0], [])
 
 
@@ -42,7 +49,7 @@ def _named(*names: str) -> Trial:
 def what_ifs(device: TensixDevice, stages: list[str]) -> list[Trial]:
     is_cut = "32" in str(device.dtype)
     has_float32_buffer = "fp32" in [getattr(device, key) for key in _WIDE_BUFFERS]
-    has_gamma, has_rsqrt = "input.gamma" in stages, "function.rsqrt" in stages
+    has_gamma, has_rsqrt = "input.gamma" in stages and not device.kernel, "function.rsqrt" in stages
     multiplies = is_cut and any(stage.startswith("multiply") for stage in stages)
     offered = [
         (has_float32_buffer, _named("round_before_pack")),

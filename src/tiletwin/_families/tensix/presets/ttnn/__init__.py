@@ -14,20 +14,15 @@ from tiletwin._families.tensix.kernels.steps import TTNN
 from tiletwin._families.tensix.presets.ttnn import products, rows
 from tiletwin._families.tensix.presets.ttnn.call import RELEASE, HostCall, buffer_format, unlike_ttnn
 
+WITH_FAST_MODE = ("exp", "gelu", "tanh", "erf", "sigmoid", "log", "add", "sub", "mul", "div")
+
 
 def _function(call: HostCall) -> Choice:
     fp32_dst = call.given("fp32_dest_acc_en", "fp32" in (call.first, call.out))
     settings = {"kernel": "ttnn", "fp32_dest_acc_en": fp32_dst} | ({"unpack_to_dest": True} if fp32_dst else {})
     if call.op == "typecast":
         return Choice(settings | {"bfp8_pack_precise": call.out == "bfp8_b"})
-    is_fast = bool(call.device.fast_and_approximate_mode) and call.op in (
-        "exp",
-        "gelu",
-        "tanh",
-        "erf",
-        "sigmoid",
-        "log",
-    )
+    is_fast = bool(call.device.fast_and_approximate_mode) and call.op in WITH_FAST_MODE
     return Choice(settings | {"math_approx_mode": is_fast})
 
 
