@@ -32,6 +32,17 @@ CALLS = {
     "pow": ("pow", (abs(X), W[0]), {}, torch.pow),
     "cumsum": ("cumsum", (X,), {"axis": -2}, lambda x: x.cumsum(-2)),
     "softplus": ("softplus", (X,), {}, functional.softplus),
+    "softplus with options": ("softplus", (X,), {"beta": 2, "threshold": 3}, lambda x: functional.softplus(x, 2, 3)),
+    "relu": ("relu", (X,), {}, torch.relu),
+    "typecast": ("typecast", (X,), {}, torch.clone),
+    "masked softmax": (
+        *("softmax", (X,), {"scale": 0.5, "mask": W[0] > -1}),
+        lambda x: (x / 2).masked_fill(torch.from_numpy(W[0] <= -1), -torch.inf).softmax(-1),
+    ),
+    "rms_norm with a residual": (
+        *("rms_norm", (X, W[0]), {"residual": X[0], "beta": W[1]}),
+        lambda x, gamma: functional.rms_norm(x + x[0], (70,), gamma, 1e-5) + torch.from_numpy(W[1]),
+    ),
     "gelu": ("gelu", (X,), {}, functional.gelu),
     "gelu by tanh": ("gelu", (X,), {"approximate": "tanh"}, lambda x: functional.gelu(x, approximate="tanh")),
     "sum": ("sum", (X,), {}, lambda x: x.sum(-1)),

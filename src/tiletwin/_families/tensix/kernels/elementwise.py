@@ -33,6 +33,10 @@ def _on_matrix_unit(operation: Operation, steps: Steps, a: Array, b: Array) -> A
     return steps.binary(operation, a, b)
 
 
+def _by_reciprocal(steps: Steps, a: Array, b: Array) -> Array:
+    return steps.binary("mul", a, steps.spill(steps.reciprocal(b, approximate=False), "second", "spill.reciprocal"))
+
+
 def _on_sfpu(operation: str, steps: Steps, a: Array, b: Array) -> Array:
     return steps.lanes(operation, "function.arithmetic", a, b, approximate=False)
 
@@ -77,6 +81,7 @@ KERNELS = (
         kernel("ttnn_sfpu", op, partial(_arithmetic, partial(_on_sfpu, op), True), _STAGES)
         for op in (*_OPERATIONS, "div")
     ),
+    kernel("ttnn", "div", partial(_arithmetic, _by_reciprocal, False)),
     kernel("ttnn", "silu_mul", partial(_arithmetic, partial(_gated, partial(_on_matrix_unit, "mul")), False)),
     kernel("ttnn_sfpu", "silu_mul", partial(_arithmetic, partial(_gated, partial(_on_sfpu, "mul")), True)),
     kernel("ttnn", "typecast", _typecast),

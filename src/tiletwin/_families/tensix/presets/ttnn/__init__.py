@@ -5,6 +5,7 @@ They were read in tt-metal's source, and checked against the buffers that the re
 
 from collections.abc import Callable
 
+from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.presets import Choice, Preset
 from tiletwin._devices.request import Request
 from tiletwin._families.tensix.device import TensixDevice
@@ -14,6 +15,7 @@ from tiletwin._families.tensix.kernels.steps import TTNN
 from tiletwin._families.tensix.presets.ttnn import products, rows
 from tiletwin._families.tensix.presets.ttnn.call import RELEASE, HostCall, buffer_format, unlike_ttnn
 
+_FAST_TANH = Evidence("document", f"the source of ttnn {RELEASE}, since ttsim cannot run its fast tanh")
 WITH_FAST_MODE = ("exp", "gelu", "tanh", "erf", "sigmoid", "log", "add", "sub", "mul", "div")
 
 
@@ -23,7 +25,8 @@ def _function(call: HostCall) -> Choice:
     if call.op == "typecast":
         return Choice(settings | {"bfp8_pack_precise": call.out == "bfp8_b"})
     is_fast = bool(call.device.fast_and_approximate_mode) and call.op in WITH_FAST_MODE
-    return Choice(settings | {"math_approx_mode": is_fast})
+    is_unsimulated = call.op == "tanh" and call.given("math_approx_mode", is_fast)
+    return Choice(settings | {"math_approx_mode": is_fast}, _FAST_TANH if is_unsimulated else None)
 
 
 def _arithmetic(call: HostCall) -> Choice:
@@ -36,8 +39,6 @@ def _arithmetic(call: HostCall) -> Choice:
         settings["constant_dtype"] = buffer_format(call.first == "fp32")
     if inputs == {"fp32"} or not is_fast:
         return Choice(settings | {"kernel": "ttnn_sfpu", "unpack_to_dest": True})
-    if call.op == "div":
-        return Choice(settings, unlike_ttnn("has a fast division of its own"))
     return Choice(settings | {"kernel": "ttnn"})
 
 

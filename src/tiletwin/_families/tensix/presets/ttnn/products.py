@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from tiletwin._devices.presets import Choice
 from tiletwin._families.tensix.device import grid_sides
@@ -14,13 +13,6 @@ from tiletwin._ops.matmul.shapes import matmul_shapes
 from tiletwin._parallel import ceil_div
 
 
-class _Blocks(NamedTuple):
-    depth: int
-    """Tiles of K."""
-    is_wide: bool = False
-    """One line of cores shares a, and each takes some of b's columns."""
-
-
 def _divisors(number: int) -> list[int]:
     """Largest first."""
     small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
@@ -28,7 +20,7 @@ def _divisors(number: int) -> list[int]:
 
 
 class _Matmul:
-    """Extents are in tiles."""
+    """Finds `in0_block_w`. Extents are in tiles."""
 
     def __init__(self, call: HostCall, fp32_dst: bool) -> None:
         request, self.free = call.request, call.memory.free
@@ -47,25 +39,24 @@ class _Matmul:
         inputs = 2 * depth * (m * self.a_tile + n * self.b_tile) + n * self.bias_tile
         return inputs + m * n * (self.a_tile + self.partial_tile) < self.free
 
-    def on_whole_grid(self, columns: int, rows: int) -> _Blocks:
+    def on_whole_grid(self, columns: int, rows: int) -> int:
         m, k, n = self.m, self.k, self.n
         only_b_is_batched = self.a_batches == 1 and self.b_batches > 1
         if only_b_is_batched or min(m, n) == 1 or max(m, n) // min(m, n) > 8:
-            return _Blocks(2 - k % 2, n > m and not only_b_is_batched)
+            return 2 - k % 2
         # The largest block of outputs that fits, the squarest of its size, and then the longest stretch of K.
         sides = [(down, across) for down in _divisors(ceil_div(m, rows)) for across in _divisors(ceil_div(n, columns))]
         squarest = {math.prod(block): block for block in sorted(sides, key=lambda block: (-max(block), -block[0]))}
         depths = _divisors(k // columns if k % columns == 0 else 1)
         blocks = (squarest[size] for size in sorted(squarest, reverse=True))
-        return _Blocks(next(depth for block in blocks for depth in depths if self._fits(*block, depth)))
+        return next(depth for block in blocks for depth in depths if self._fits(*block, depth))
 
-    def on_users_grid(self, columns: int, rows: int) -> _Blocks:
+    def on_users_grid(self, columns: int, rows: int) -> int:
         m, k, n = self.m * self.a_batches, self.k, self.n
         if self.b_batches > 1:
-            return _Blocks(1) if self._fits(self.m, n, 1) else self.on_whole_grid(columns, rows)
-        if max(m, n) // min(m, n) > 8 or 1 in (self.m, k, n):
-            return _Blocks(next(depth for depth in _divisors(k) if depth <= ceil_div(k, columns * rows)), m <= n)
-        return _Blocks(next(depth for depth in _divisors(k) if depth <= 4))
+            return 1 if self._fits(self.m, n, 1) else self.on_whole_grid(columns, rows)
+        is_narrow = max(m, n) // min(m, n) > 8 or 1 in (self.m, k, n)
+        return next(depth for depth in _divisors(k) if depth <= (ceil_div(k, columns * rows) if is_narrow else 4))
 
 
 def matmul(call: HostCall) -> Choice:
@@ -74,18 +65,18 @@ def matmul(call: HostCall) -> Choice:
     fp32_dst = call.given("fp32_dest_acc_en", call.out == "fp32")
     problem = _Matmul(call, fp32_dst)
     if device.core_grid is None:
-        blocks = problem.on_whole_grid(*device._cores)
+        depth = problem.on_whole_grid(*device._cores)
     else:  # a grid that is too large is ignored
         asked = grid_sides(device.core_grid)
-        blocks = problem.on_users_grid(*(asked if min(map(int.__sub__, device._cores, asked)) >= 0 else device._cores))
-    count = ceil_div(problem.k, call.given("in0_block_w", blocks.depth))
-    adds_in_memory = call.given("packer_l1_acc", call.out != "fp32")
-    adds_in_memory &= count > (1 if blocks.is_wide or call.has("bias") else 2)
+        depth = problem.on_users_grid(*(asked if min(map(int.__sub__, device._cores, asked)) >= 0 else device._cores))
+    # A lone block has nothing to be added to, so it waits for its bias in the result's format.
+    is_alone = call.has("bias") and problem.k <= call.given("in0_block_w", depth)
+    adds_in_memory = call.given("packer_l1_acc", call.out != "fp32") and not is_alone
     settings = {
         "math_fidelity": call.best_fidelity() if set(inputs) == {"fp32"} else fidelity,
         "fp32_dest_acc_en": fp32_dst,
         "packer_l1_acc": call.out != "fp32",
-        "in0_block_w": blocks.depth,
+        "in0_block_w": depth,
         "partial_dtype": buffer_format(fp32_dst) if fp32_dst or adds_in_memory else call.out,
         "out_dtype": call.out,
     }
