@@ -24,6 +24,7 @@ from ._errors import (
     TiletwinError as TiletwinError,
 )
 from ._files.sources import load as load
+from ._models.schedules import keep_schedule as keep_schedule
 from ._ops.catalogue import resolve as resolve
 from ._ops.conversions import cast as cast, quantize as quantize
 from ._ops.definitions.arithmetic import (

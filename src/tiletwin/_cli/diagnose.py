@@ -1,5 +1,6 @@
 """`tiletwin diagnose`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,6 +16,10 @@ def diagnose(
     observed: Annotated[str, typer.Option("--observed", metavar="ARRAY", help="The card's output.")],
     device: options.DeviceText,
     report: options.Report = None,
+    keep: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.toml", help="Add a product's schedule to this file, if it gives every bit."),
+    ] = None,
     scheduler: options.Scheduler = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -26,11 +31,14 @@ def diagnose(
     from tiletwin._cli.calls import device_data, read_command
     from tiletwin._cluster import connected
     from tiletwin._files.atomic import require_writable
+    from tiletwin._models.schedules import keep_schedule
     from tiletwin._report.page import Page
 
     call = read_command(op, operands, device, op_options, observed=observed)
     if report:
         require_writable(report, call.files)
+    if keep:
+        require_writable(keep, call.files)
     dump = call.arguments.pop("observed")
     with connected(scheduler) as client, showing_progress("diagnose") as progress:
         found = diagnose_op(
@@ -51,5 +59,9 @@ def diagnose(
         print_json(found.as_dict() | device_data(found.device))
     else:
         print(found)
+    if keep and found.verdict in ("exact", "other_settings"):
+        keep_schedule(keep, op, **call.arguments, device=found.device)
+    elif keep:
+        typer.echo(f"No schedule gives every bit, so {keep} is unchanged.", err=True)
     if found.verdict == "fault":
         raise typer.Exit(FAILED)

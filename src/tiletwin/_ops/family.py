@@ -109,6 +109,9 @@ class Hosting(Protocol):
 
     HAS_TILED_MEMORY: bool
 
+    def usual_preset(self, device: Any) -> str | None:
+        """The library that a framework's model calls on this chip, if it is modelled."""
+
     def takes_vector_ops(self, device: Any) -> bool:
         """Whether a framework's vector ops are worth taking from its own CPU code."""
 

@@ -7,10 +7,15 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
 from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.shader_cores import core_modes
 from tiletwin._formats.catalogue import FP32, Format
 from tiletwin._ops.catalogue import resolve
 
 HAS_TILED_MEMORY = False
+
+
+def usual_preset(device: MatrixDevice) -> str | None:
+    return "pytorch" if core_modes(device._chip) else None
 
 
 def takes_vector_ops(device: MatrixDevice) -> bool:
@@ -19,7 +24,9 @@ def takes_vector_ops(device: MatrixDevice) -> bool:
 
 
 def between_matmuls(device: MatrixDevice) -> MatrixDevice:
-    return after_product(device, FP32)
+    """PyTorch's kernels go by each tensor's own format."""
+    plain = after_product(device, FP32)
+    return plain.replace(preset=device.preset, dtype=None) if device.preset == "pytorch" else plain
 
 
 @functools.lru_cache(maxsize=1024)

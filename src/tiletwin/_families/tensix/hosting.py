@@ -13,6 +13,10 @@ from tiletwin._units.tensix.convert import from_host
 HAS_TILED_MEMORY = True
 
 
+def usual_preset(device: TensixDevice) -> str:
+    return "ttnn"
+
+
 def takes_vector_ops(device: TensixDevice) -> bool:
     return True
 
