@@ -81,10 +81,6 @@ class MatmulBlocks:
     per_core_N: int
     fused_activation: Activation | None = None
 
-    def _fewest_blocks_to_add(self, has_bias: bool) -> int:
-        """With fewer blocks along K, the kernel ignores `packer_l1_acc`."""
-        return 2 if has_bias else 3
-
     def _unmodelled(self) -> str | None:
         return None
 
@@ -127,9 +123,6 @@ class MatmulMultiCoreReuseMultiCast1DProgramConfig(_Multicast):
     num_global_cb_receivers: int = 1
     untilize_out: bool = False
 
-    def _fewest_blocks_to_add(self, has_bias: bool) -> int:
-        return 2 if has_bias or self.mcast_in0 else 3
-
     def _unmodelled(self) -> str | None:
         return "with gather_in0, each core starts K at its own shard" if self.gather_in0 else None
 
@@ -139,9 +132,6 @@ class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(MatmulBlocks):
     """The weights are sharded in DRAM."""
 
     num_workers_per_dram_bank: int = 1
-
-    def _fewest_blocks_to_add(self, has_bias: bool) -> int:
-        return 2
 
     def _unmodelled(self) -> str | None:
         return "the DRAM-sharded kernel is not modelled"

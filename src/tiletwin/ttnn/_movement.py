@@ -120,7 +120,7 @@ def transpose(input_tensor: Tensor, dim1: int, dim2: int, pad_value: float = 0) 
 
 @operation
 def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Joined along an axis. Where tiles have to be cut for that, a block format comes back as bfloat16."""
+    """Joined along an axis. Where tiles have to be cut for that, bfloat8_b comes back as bfloat16."""
     require(tensors, "concat needs a tensor.")
     require(len({(x.dtype, x.layout) for x in tensors}) == 1, "concat needs tensors of one dtype and layout.")
     with _checked(tensors[0]) as values:
@@ -150,7 +150,7 @@ def slice(
     slice_end: Sequence[int],
     slice_step: Sequence[int] | None = None,
 ) -> Tensor:
-    """A copy of a part. If it has steps or starts inside a tile, a block format comes back as bfloat16."""
+    """A copy of a part. If it has steps or starts inside a tile, bfloat8_b comes back as bfloat16."""
     x, steps = input_tensor, slice_step or [1] * len(slice_start)
     require(len(slice_start) == len(slice_end) == len(steps) == x.shape.rank, f"slice needs {x.shape.rank} axes.")
     require(min(steps, default=1) > 0, "A slice's steps must be positive.")

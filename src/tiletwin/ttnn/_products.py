@@ -1,7 +1,6 @@
 """matmul, linear and attention."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,33 +22,21 @@ from tiletwin.ttnn._movement import transpose
 from tiletwin.ttnn._refusals import require
 from tiletwin.ttnn._tensor import Tensor
 from tiletwin.ttnn._transfer import untilize
-from tiletwin.ttnn._types import FULL_TILE, TILE_LAYOUT, DataType, Tile, bfloat16, float32, shares_with_padding
+from tiletwin.ttnn._types import FULL_TILE, TILE_LAYOUT, DataType, Tile, float32, shares_with_padding
 
 __all__ = ["linear", "matmul"]
 
 _FUSED = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 
-def _programmed(
-    config: MatmulBlocks, a: Tensor, b: Tensor, dtype: DataType, has_bias: bool, compute: Mapping[str, object]
-) -> dict[str, object]:
+def _programmed(config: MatmulBlocks, a: Tensor, b: Tensor) -> dict[str, object]:
     """What a program config decides in the host's place."""
     if reason := config._unmodelled():
         label(reason)
     tiles = ceil_div(a.shape[-1], TILE)
     require(config.in0_block_w > 0, "in0_block_w must be at least 1.")
     require(a.is_sharded() or tiles % config.in0_block_w == 0, f"in0_block_w must divide K's {tiles} tiles.")
-    blocks, is_wide = ceil_div(tiles, config.in0_block_w), dtype is float32
-    adds = compute.get("packer_l1_acc", not is_wide) and blocks >= config._fewest_blocks_to_add(has_bias)
-    partial = float32 if compute.get("fp32_dest_acc_en", is_wide) else bfloat16 if adds else dtype
-    fidelity = {} if a.dtype is b.dtype is float32 else {"math_fidelity": "LoFi"}
-    return {
-        **fidelity,
-        **compute,
-        "in0_block_w": config.in0_block_w,
-        "partial_dtype": partial.value,
-        "packer_l1_acc": bool(adds),
-    }
+    return {"in0_block_w": config.in0_block_w} | ({} if a.dtype is b.dtype is float32 else {"math_fidelity": "LoFi"})
 
 
 def _is_batched(x: Tensor) -> bool:
@@ -107,17 +94,15 @@ def linear(
     ):
         inner_bias, bias = bias, None
 
-    compute = compute_settings(compute_kernel_config)
-    settings = formats(a, b, dtype) | compute
-    inner = None
+    settings, inner = formats(a, b, dtype), None
     if program_config:
-        settings |= _programmed(program_config, a, b, dtype, inner_bias is not None, compute)
+        settings |= _programmed(program_config, a, b)
         inner = program_config.fused_activation
     elif core_grid:
         settings["core_grid"] = f"{core_grid.x}x{core_grid.y}"
         inner, activation = (None, activation) if bias else (activation, None)
 
-    result = _kernel(a, b, inner_bias, inner, settings)
+    result = _kernel(a, b, inner_bias, inner, settings | compute_settings(compute_kernel_config))
     result = result._with(result._values, memory=memory)
     if bias:
         result = ARITHMETIC["add"](result, bias)

@@ -120,7 +120,8 @@ def _norm(op: str) -> Callable[..., Tensor]:
         for flag in fields(LayerNormDefaultProgramConfig):
             if getattr(program_config, flag.name, False):
                 label(f"{flag.name} is not modelled")
-        if shares_with_padding(x.dtype, x.shape):
+        are_zero = all(item._holding.padding == 0 for item in (x, weight, bias, residual) if item)
+        if shares_with_padding(x.dtype, x.shape) and not (are_zero and (weight or op == "rms_norm")):
             label("the last values of each row share an exponent with what the kernel makes of the padding")
         settings = formats(x, residual) | compute_settings(compute_kernel_config)
         if kinds := {item.dtype for item in (weight, bias) if item}:

@@ -20,6 +20,8 @@ from tiletwin.ttnn._types import (
     DataType,
     Layout,
     Tile,
+    bfloat4_b,
+    bfloat8_b,
     bfloat16,
 )
 
@@ -132,8 +134,9 @@ def from_device(tensor: Tensor, blocking: bool = True) -> Tensor:
 
 
 def through_dst(x: Tensor) -> Tensor:
-    """As a core repacks it row by row: block formats become bf16, which loses -0, subnormals and NaNs."""
-    if x.dtype is not bfloat16 and x.dtype not in BLOCK_FORMATS:
+    """As a core repacks it row by row: bfloat8_b becomes bf16, and bf16 loses -0, subnormals and NaNs."""
+    require(x.dtype is not bfloat4_b, "ttnn cannot take bfloat4_b out of its tiles. Typecast it to bfloat16 first.")
+    if x.dtype not in (bfloat16, bfloat8_b):
         return x._with(x.to_numpy(), padding=0)
     return x._with(stored(x._values, bfloat16, by_packer=True), dtype=bfloat16, padding=0)
 
@@ -146,7 +149,7 @@ def to_layout(
     memory_config: MemoryConfig | None = None,
     pad_value: float = 0,
 ) -> Tensor:
-    """Tiles or rows. On the device a block format's rows are bfloat16, and tiles may be packed to `dtype`."""
+    """Tiles or rows. On the device bfloat8_b's rows are bfloat16, and tiles may be packed to `dtype`."""
     memory = memory_config or tensor.memory_config()
     if layout is tensor.layout:
         return tensor._with(tensor._values, memory=memory)

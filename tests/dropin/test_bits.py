@@ -1,0 +1,73 @@
+"""The drop-in against ttnn 0.81.1 itself on Tenstorrent's simulator: the same call, spelt the same way."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensix import ttnn_calls
+
+import tiletwin.ttnn as ttnn
+
+from support import assert_same_words, shared
+
+CHIPS = {"wormhole": "wormhole:grid=8x9", "blackhole": "blackhole:grid=13x10"}
+HERE = Path(__file__).parent
+RECORDED = [
+    case
+    for path in (HERE / "ttnn-results.json", HERE.parent / "tensix/ttnn-results.json")
+    for case in json.loads(path.read_text())["calls"]
+    if "logsoftmax" not in case["call"]  # only ttnn's moreh operations have it
+]
+
+
+def argument(value, device):
+    if isinstance(value, list):
+        return [argument(item, device) for item in value]
+    if isinstance(value, str) and value.startswith("ttnn."):
+        return eval(value, {"ttnn": ttnn, "tensor": lambda recipe: argument(recipe, device)})
+    if not isinstance(value, dict):
+        return value
+    layout = ttnn.ROW_MAJOR_LAYOUT if value.get("row_major") else ttnn.TILE_LAYOUT
+    data = torch.from_numpy(ttnn_calls.tensor(value))
+    return ttnn.from_torch(data, getattr(ttnn, value["dtype"]), layout=layout, device=device)
+
+
+def keyword(key, value, device):
+    if key == "compute_kernel_config":
+        return ttnn.WormholeComputeKernelConfig(**value | {"math_fidelity": ttnn.MathFidelity[value["math_fidelity"]]})
+    if key == "program_config" and isinstance(value, dict):
+        return ttnn.SDPAProgramConfig(compute_with_storage_grid_size=(8, 8), **value)
+    if key == "core_grid":
+        return ttnn.CoreGrid(**dict(zip("xy", map(int, value.split("x")), strict=True)))
+    return getattr(ttnn, value) if key == "dtype" else argument(value, device)
+
+
+def call(case, chip):
+    device = ttnn.open_device(device_id=0, chip=CHIPS[chip])
+    keywords = {key: keyword(key, value, device) for key, value in (case["tensors"] | case["kwargs"]).items()}
+    if keywords.pop("approximate", None):
+        keywords["variant"] = ttnn.GeluVariant.Tanh
+    return functools.reduce(getattr, case["call"].split("."), ttnn)(*argument(case["args"], device), **keywords)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_every_shared_vector(chip):
+    expected = np.load(shared(f"conformance/ttnn/{chip}.npz"))
+    cases = [case for case in json.loads(shared("conformance/ttnn/index.json").read_text()) if chip in case["chips"]]
+    assert len(cases) == len(expected.files)
+    for case in cases:
+        result, wanted = call(case, chip), expected[case["name"]]
+        assert (result.shape, result.dtype, result.approximate) == (case["shape"], getattr(ttnn, case["dtype"]), ())
+        assert_same_words(ttnn.to_torch(result).float().numpy().ravel()[: len(wanted)], wanted, case["name"])
+
+
+@pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["call"])
+def test_further_calls(case):
+    result = call(case, case["chip"])
+    assert result.approximate == ()
+    assert result.dtype.name.lower() == case.get("dtype", result.dtype.name.lower())
+    assert hashlib.sha256(result.to_numpy().astype("<f4").tobytes()).hexdigest()[:16] == case["sha256"]
