@@ -141,6 +141,10 @@ def test_calls_that_ttnn_does_not_have_are_labelled(op, operands, keywords, reas
 def test_a_kernel_refuses_what_it_does_not_take():
     with pytest.raises(tw.NotModelledError, match="kernel=moreh is not modelled for softmax with mask"):
         tw.softmax(X, mask=ROW, device=DEVICE, kernel="moreh")
+    with pytest.raises(tw.NotModelledError, match="positive scale"):
+        tw.attention(Q, K, V, scale=-1, device=DEVICE)
+    with pytest.raises(tw.InputError, match="negative"):
+        tw.rms_norm(X, eps=-1, device=DEVICE)
     with pytest.raises(tw.DeviceError, match="multiple of 32"):
         tw.attention(Q, K, V, device=DEVICE, k_chunk_size=48)
 

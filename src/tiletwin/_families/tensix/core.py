@@ -6,6 +6,7 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.counterfactuals import covers
+from tiletwin._errors import InputError
 from tiletwin._families.tensix.datapath import Tensix
 from tiletwin._families.tensix.device import TensixDevice
 from tiletwin._formats.cast import cast
@@ -74,6 +75,8 @@ class TensixCore(Core):
         elif name == "softplus":
             beta = np.array([options.get("beta", 1)], np.float32)
             threshold = np.array([options.get("threshold", 20)], np.float32)
+            if not beta:
+                raise InputError("softplus divides by beta, so it cannot be 0.")
             result = sfpu.apply(self.sfpu, name, x, beta, 1 / beta, threshold)
         elif name in sfpu.FUNCTIONS:
             result = sfpu.apply(self.sfpu, "tanh.gelu" if options.get("approximate") == "tanh" else name, x)

@@ -15,10 +15,10 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.counterfactuals import covers
+from tiletwin._errors import NotModelledError
 from tiletwin._families.tensix.kernels.steps import ONE, Steps, kernel, whole_tiles
 from tiletwin._formats.catalogue import BF16, FP32, Format
 from tiletwin._formats.tile_formats import TILE, SharedExponent
-from tiletwin._ops.definitions.attention import scale_of
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._ops.vector.drivers import additive
@@ -72,9 +72,11 @@ class _Head(NamedTuple):
 class _FlashAttention:
     """Scores and all that follows from them have the axes (head, query, chunk, key), or as many as they need."""
 
-    def __init__(self, steps: Steps, keys: int, scale: float, causal: bool, masked: bool) -> None:
+    def __init__(self, steps: Steps, keys: int, size: int, scale: float | None, causal: bool, masked: bool) -> None:
         device = steps.tensix.device
-        self.steps, self.keys, self.scale, self.causal, self.masked = steps, keys, scale, causal, masked
+        self.steps, self.keys, self.causal, self.masked = steps, keys, causal, masked
+        self.scale = 1 / math.sqrt(size) if scale is None else scale
+        self.host_scale = ONE / np.sqrt(ONE * size) if scale is None else ONE * np.float32(scale)
         self.q_chunk, self.k_chunk = device.q_chunk_size or TILE, device.k_chunk_size or TILE
         self.approximate_exp = device.exp_approx_mode is not False
         self.streams = not steps.sfpu.fp32_dst
@@ -162,7 +164,7 @@ class _FlashAttention:
         if covers(steps.exact, "input.mask"):
             return note("input.mask", additive(mask).astype(np.float64) / self.scale)
         mask = steps.tensix.to_memory(additive(mask), fmt)
-        factor = convert.from_host(ONE / np.float32(self.scale), FP32 if fmt == FP32 else BF16)
+        factor = convert.from_host(1 / self.host_scale, FP32 if fmt == FP32 else BF16)
         if isinstance(fmt, SharedExponent):
             product = eltwise(MatrixUnit(BF16), "mul", mask, factor)
         else:
@@ -171,7 +173,7 @@ class _FlashAttention:
         return note("input.mask", steps.tensix.unpack(stored, fmt))
 
     def _powers(self, scores: Array, tops: Array) -> Array:
-        steps, scale = self.steps, ONE * np.float32(self.scale)
+        steps, scale = self.steps, self.host_scale
         x = steps.binary("sub", scores, tops, "subtract")
         if covers(steps.exact, "function.exp"):
             powers = steps.lanes("exp", "function.exp", x.astype(np.float64) * self.scale)
@@ -185,6 +187,8 @@ class _FlashAttention:
     def _rescaling(self, tops: Array) -> Array:
         """What each chunk's new maximum multiplies the earlier sums by. The scale is cut to bf16 here."""
         steps = self.steps
+        if tops.shape[2] == 1:
+            return tops[:, :, :0]
         fall = steps.binary("sub", tops[:, :, :-1], tops[:, :, 1:], "subtract")
         scale = steps.argument(self.scale, BF16)
         if covers(steps.exact, "function.rescale"):
@@ -221,7 +225,7 @@ class _FlashAttention:
     def _carried(self, parts: Array, factors: Array, visits: Array, fmt: Format) -> Array:
         """The sum over each query's chunks. Before a chunk is added, what is held is multiplied by its factor."""
         steps = self.steps
-        if fmt == BF16 and not (steps.exact or is_observed()):
+        if fmt == BF16 and visits[-1] > 1 and not (steps.exact or is_observed()):
             unit = steps.tensix.unit("multiply.rescale", "accumulate.rescale", "accumulate.rescale")
             if unit.is_real:
                 return rescaled_sum(unit, parts, factors, visits)
@@ -257,11 +261,13 @@ def _attention(
     mask: Array | None = None,
     scale: float | None = None,
 ) -> Array:
+    if scale is not None and scale <= 0:
+        raise NotModelledError("ttnn's attention takes the maximum before it scales, so it needs a positive scale.")
     batch, queries, keys, size = q.shape[:-2], q.shape[-2], k.shape[-2], v.shape[-1]
     result = np.empty((math.prod(batch), queries, size), steps.result_type)
     if not result.size:
         return result.reshape(*batch, queries, size)
-    flash = _FlashAttention(steps, keys, scale_of(q, scale), causal, mask is not None)
+    flash = _FlashAttention(steps, keys, q.shape[-1], scale, causal, mask is not None)
     q, k, v = (x.reshape(-1, *x.shape[-2:]) for x in (q, k, v))
     heads: dict[int, _Head] = {}
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tiletwin._arrays import Array
+from tiletwin._errors import InputError
 from tiletwin._families.tensix.kernels.steps import ONE, Steps, as_rows, kernel, whole_tiles
 from tiletwin._formats.catalogue import BF16, FP32
 from tiletwin._ops.execution import Execution
@@ -80,6 +81,8 @@ def _run(
     gamma: Array | None = None,
     beta: Array | None = None,
 ) -> Array:
+    if eps < 0:
+        raise InputError(f"eps must not be negative, but it is {eps}.")
     gamma, beta = (
         None if row is None else whole_tiles(steps.load(row.reshape(1, -1), "weight", stage), 1)
         for row, stage in ((gamma, "input.gamma"), (beta, "input.beta"))

@@ -50,9 +50,7 @@ class Steps(TensixCore):
 
     def argument(self, value: float, fmt: Format) -> Array:
         """A number that the host passes as float32. A kernel that wants it in a bf16 tile takes its top half."""
-        return rounding(
-            self.exact, "input.constants", np.array([value]), lambda x: convert.from_host(x, fmt, "truncate")
-        )
+        return rounding(self.exact, "input.constants", np.array([value]), lambda _: _truncated(value, fmt))
 
     def source(self, role: Role) -> Format:
         return self.tensix.source_format(self.formats[role])
@@ -64,6 +62,11 @@ class Steps(TensixCore):
     def reused(self, dst: Array, fmt: Format, stage: str) -> Array:
         """Dst, cut to the format of a source register."""
         return rounding(self.exact, stage, dst, lambda x: convert.unpack(x, fmt))
+
+
+@functools.lru_cache(maxsize=1024)
+def _truncated(value: float, fmt: Format) -> Array:
+    return convert.from_host(np.array([value]), fmt, "truncate")
 
 
 @functools.cache
