@@ -166,7 +166,7 @@ APPROXIMATE = {
         ttnn.from_torch(drawn(16, 32), device=x.device(), tile=ttnn.Tile((16, 32)), **TILES)
     ),
     "padding": lambda x: ttnn.typecast(x[:, :20], ttnn.bfloat8_b),
-    "fast division": lambda x: ttnn.divide(x, x, fast_and_approximate_mode=True),
+    "multiple of 32": lambda x: ttnn.transformer.scaled_dot_product_attention(*[x.reshape(1, 1, 256, 16)] * 3),
 }
 
 
