@@ -2,7 +2,7 @@
 
 from tiletwin._devices.settings import crossed, each
 from tiletwin._families.matrix.device import MatrixDevice, fitting_modes
-from tiletwin._families.matrix.kernels.suspects import launches
+from tiletwin._families.matrix.kernels.suspects import launches, noise_of_weights
 from tiletwin._families.matrix.modes import SWITCHES
 from tiletwin._families.matrix.schedule_suspects import schedules
 from tiletwin._formats.catalogue import E4M3, E5M2, UNIT_FORMATS, Format, find_format
@@ -53,7 +53,7 @@ def accumulator(device: MatrixDevice) -> Format:
 
 
 def least_noise(call: OpCall, device: MatrixDevice) -> float:
-    return 0
+    return noise_of_weights(call, device)
 
 
 def inseparable(device: MatrixDevice) -> int:
