@@ -314,3 +314,11 @@ def test_tune_scores_the_call_that_it_prints(op, shapes, device):
     names = dict(zip("qkv" if op == "attention" else "x", map(torch.from_numpy, operands), strict=True), torch=torch)
     exec(tuned.code, names)
     tw.testing.assert_matches(getattr(tw.reference, op)(*operands), names["y"], "relative_l2<0.02")
+
+
+@pytest.mark.parametrize(("seen", "verdict"), [(64, "rounding"), (63, "fault")])
+def test_diagnose_allows_for_another_attention_kernel(seen, verdict):
+    torch = pytest.importorskip("torch")
+    q, k, v = torch.from_numpy(normal(3, 1, 2, 64, 64)).bfloat16()
+    dump = torch.nn.functional.scaled_dot_product_attention(q, k[:, :, :seen], v[:, :, :seen])
+    assert tw.diagnose("attention", q, k, v, observed=dump, device="h100:preset=pytorch").verdict == verdict

@@ -62,6 +62,9 @@ def launches(call: OpCall, device: MatrixDevice) -> list[Change]:
 
 
 def noise_of_weights(call: OpCall, device: MatrixDevice) -> float:
-    """Each attention kernel rounds its weights at a scale of its own, which no reordering of one kernel shows."""
+    """Each attention kernel rounds its weights at a scale of its own, which no reordering of one kernel shows.
+
+    Two last places leave room for the outputs whose sensitivity `diagnose` underestimates.
+    """
     is_narrow = call.op.name == "attention" and device.dtype in (BF16.name, FP16.name)
-    return 2.0 ** -(find_format(device.dtype).fraction_bits + 1) if is_narrow else 0
+    return 2 * 2.0 ** -find_format(device.dtype).fraction_bits if is_narrow else 0
