@@ -137,8 +137,8 @@ class RoundingLimits:
         for flat in np.unique(positions[np.linspace(0, len(positions) - 1, _EXAMINED).astype(int)]):
             position = tuple(map(int, np.unravel_index(flat, mask.shape)))
             window = self.call.window(*([index] for index in position))
-            lane = window.columns.tolist().index(position[2])
-            first, *others = (x[0, 0, lane] for x in self._reorderings(self.call.part(window)))
+            row, lane = window.rows.tolist().index(position[1]), window.columns.tolist().index(position[2])
+            first, *others = (x[0, row, lane] for x in self._reorderings(self.call.part(window)))
             found.append((position, float(first), float(np.max(np.abs(np.array(others) - first)))))
         return found
 
