@@ -33,7 +33,7 @@ def test_another_chips_erratum_is_a_counterfactual(device):
 
 
 def test_a_function_that_the_chip_lacks_is_labelled():
-    assert tw.resolve("erf", A, device="n150").evidence.approximate
+    assert tw.resolve("exp2", A, device="n150").evidence.approximate
     assert not tw.resolve("exp", A, device="n150").evidence.approximate
 
 
