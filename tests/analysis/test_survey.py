@@ -38,3 +38,13 @@ def test_narrow_data_keeps_its_format():
 
 def test_approximate_agreement_says_so():
     assert "its card may agree with none" in str(tw.survey("softmax", A, devices=["rdna3", "trainium3"]))
+
+
+def test_command(cli):
+    np.save("a.npy", A)
+    np.save("b.npy", B)
+    call = ("survey", "matmul", "a.npy", "b.npy")
+    groups = cli(*call, "--dtype", "bf16", "-d", "a100", "-d", "h100", "-d", "b200", "--json").json["groups"]
+    assert [[text.partition(":")[0] for text in group["devices"]] for group in groups] == [["h100", "b200"], ["a100"]]
+    assert "Did you mean bf16" in cli(*call, "--dtype", "bf61").err
+    assert cli(*call, "--dtype", "bf16", "-d", "v100").status == 2

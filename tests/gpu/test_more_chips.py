@@ -175,3 +175,14 @@ def test_the_tools_work_on_them(device, other):
     assert tuned.best.dtype == "bf16"
     assert ("torch.backends.cuda" in tuned.code) == device.startswith("rdna")
     assert tw.verify(device).mismatches == 0
+
+
+@pytest.mark.parametrize("spread", [0, 4])
+def test_rdna4_fp16_sums_beside_ties(spread):
+    """The kernel estimates most of these sums. A NaN beside them sends the same sums through its general form."""
+    rng = np.random.default_rng(spread)
+    a, b = rng.standard_normal((2, 256, 256)) * np.exp2(rng.integers(-spread, 1, (2, 256, 256)))
+    spoilt, device = b.copy(), "rdna4:dtype=fp16,accumulate=fp16"
+    spoilt[:, ::32] = np.nan
+    kept = np.arange(256) % 32 > 0
+    assert_same_bits(tw.matmul(a, b, device=device)[:, kept], tw.matmul(a, spoilt, device=device)[:, kept])

@@ -21,6 +21,7 @@ from tiletwin._cli import (
     run,
     shim,
     sparse,
+    survey,
     tune,
     verify,
 )
@@ -35,6 +36,7 @@ COMMANDS = (
     explain.explain,
     diagnose.diagnose,
     tune.tune,
+    survey.survey,
     probe.probe,
     verify.verify,
     execute.exec,

@@ -50,13 +50,13 @@ class _NarrowFmaStep(FmaStep):
         fmt, total = self.unit.accumulate, super().general(operands, acc)
         dropped = FP32.fraction_bits - fmt.fraction_bits
         raised = total.bits + (1 << (dropped - 1))
-        rounded = raised & -(1 << dropped)
-        size = abs(total).bits
-        is_hard = rounded.equals(raised) | (size > total.like(fmt.largest).bits)
-        if fmt.emin > FP32.emin:  # seen as unsigned, a zero wraps round and passes
-            is_hard |= (size - 1).view(np.uint32) < total.like(2.0**fmt.emin).view(np.uint32)
-        result = Variable(rounded.view(np.float32))
-        with self.program.when(is_hard.any(), likely=False):
+        low_bits, size = (1 << dropped) - 1, abs(total).bits
+        # Negative where a lane is hard. Sign bits combine far more cheaply than comparisons do.
+        hard = ((raised & low_bits) - 1) | (total.like(fmt.largest).bits - size)
+        if fmt.emin > FP32.emin:
+            hard |= (size - total.like(2.0**fmt.emin).bits) & -size
+        result = Variable((raised & ~low_bits).view(np.float32))
+        with self.program.when((hard < 0).any(), likely=False):
             sticky = add_to_odd(operands.product(0, np.float64), acc.astype(np.float64))
             result.value = round_accumulator(sticky, fmt, "nearest")
         return result.value

@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from operator import add
 
 import numpy as np
 
 from tiletwin._errors import DeviceError
 from tiletwin._formats.catalogue import FP16, FP32
-from tiletwin._formats.rounding import binade, power_of_two, scaled_inverse
-from tiletwin._simd import Emitter, Guard, Index, Value, maximum, minimum, where
+from tiletwin._formats.rounding import binade, larger_size, power_of_two, round_moderate_to_nearest, scaled_inverse
+from tiletwin._simd import Emitter, Guard, Index, Value, Variable, maximum, minimum, multiply_add, where
 from tiletwin._units.matrix import plain
-from tiletwin._units.matrix.kernels.alignment import GENERAL_LIMIT, general_top, guard_products
+from tiletwin._units.matrix.kernels.alignment import GENERAL_LIMIT, general_top, guard_products, quick_round
 from tiletwin._units.matrix.kernels.step import QUICK_BOTTOM, Operands, Step
 from tiletwin._units.matrix.rule import require_divisor, require_range
 from tiletwin._units.matrix.rules.radeon import C_BITS, PRODUCT_BITS, RadeonRule, RadeonStep
@@ -48,7 +49,7 @@ class Grouped(RadeonRule):
     def plain_blocks(self, unit: Unit, products: Sequence[plain.Product]) -> Iterator[Sequence[plain.Product]]:
         if self.swap_quarters:
             starts = (first + quarter for first in range(0, unit.k, 16) for quarter in (0, 8, 4, 12))
-            products = [product for start in starts for product in products[start : start + 4]]
+            products = [x for start in starts for x in products[start : start + 4]]
         return super().plain_blocks(unit, products)
 
     def plain_block(self, unit: Unit, products: Sequence[plain.Product], c: float) -> float:
@@ -81,13 +82,15 @@ class _GroupedStep(RadeonStep):
         return self.each_block(acc, lambda c, block: self._general_block(self._groups(operands, block), c))
 
     def quick(self, operands: Operands, acc: Value, guard: Guard) -> Value:
-        return self.each_block(acc, lambda c, block: self._quick_block(self._groups(operands, block), c, guard))
+        run_block = self._estimated_block if self.unit.accumulate == FP16 else self._quick_block
+        return self.each_block(acc, lambda c, block: run_block(self._groups(operands, block), c, guard))
 
-    def _groups(self, operands: Operands, block: Index) -> Iterator[Operands]:
-        for first in range(0, self.unit.block, self.rule.group):
-            yield operands.after(self.unit.position(block, first))
+    def _groups(self, operands: Operands, block: Index) -> list[Operands]:
+        return [
+            operands.after(self.unit.position(block, first)) for first in range(0, self.unit.block, self.rule.group)
+        ]
 
-    def _general_block(self, groups: Iterator[Operands], acc: Value) -> Value:
+    def _general_block(self, groups: list[Operands], acc: Value) -> Value:
         down, count, limit = self.cutting(Value.floor), self.rule.group, GENERAL_LIMIT // 2
         emin = self.unit.accumulate.emin
         sums, tops = [], []
@@ -105,7 +108,32 @@ class _GroupedStep(RadeonStep):
         units = reduce(add, (down(x * scaled_inverse(top, 0)) for x in sums), down(c_units))
         return self.general_result(units * (top * 2.0**-PRODUCT_BITS))
 
-    def _quick_block(self, groups: Iterator[Operands], c: Value, guard: Guard) -> Value:
+    def _estimated_block(self, groups: list[Operands], c: Value, guard: Guard) -> Value:
+        """An fp16 result keeps so few bits that a plain fp32 sum, with a bound on its distance, mostly settles it.
+
+        Let P be the largest product's power of two, and C the largest of |c|, the estimate and fp16's least normal
+        number. In units of 2^-24, each of the rule's cuts loses less than P, and those that meet c less than P + C / 4.
+        A sum of i products is below 4iP, so its rounding is off by at most the power of two below that. The sum with c
+        and the ends of the interval are each off by C. What is added to the factors covers the bound's own rounding.
+        """
+        count, estimate, exponents = self.unit.block, c.like(0), []
+        for group, k in product(groups, range(self.rule.group)):
+            estimate = multiply_add(*group.factors(k, np.float32), estimate)
+            exponents.append(group.exponent(k))
+        estimate += c
+        exponent = reduce(maximum, exponents)
+        guard.at_most(exponent, _QUICK_TOP)
+        cuts, sums = len(groups) + 1, sum(1 << (4 * i - 1).bit_length() - 1 for i in range(2, count + 1))
+        size = reduce(larger_size, (abs(c), abs(estimate), c.like(2.0**FP16.emin)))
+        bound = power_of_two(maximum(exponent, QUICK_BOTTOM), FP32) * ((count + cuts + sums + 1) * 2.0**-24)
+        bound += size * ((cuts / 4 + 2.25) * 2.0**-24)
+        result = Variable(quick_round(estimate + bound, FP16, FP16.fraction_bits, "nearest", guard))
+        lower = round_moderate_to_nearest(estimate - bound, FP16.fraction_bits, FP16.emin)
+        with self.program.when((lower < result.value).any(), likely=False):
+            result.value = self._quick_block(groups, c, guard)
+        return result.value
+
+    def _quick_block(self, groups: list[Operands], c: Value, guard: Guard) -> Value:
         """Groups of zeros stand at the quick bottom, where no `c` has bits to lose."""
         fmt, positions = self.unit.accumulate, range(self.rule.group)
         sums, tops, seen = [], [], []
