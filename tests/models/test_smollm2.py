@@ -20,6 +20,26 @@ def converted(llama_prefix):
         pytest.skip(str(error))
 
 
+def test_on_an_a100_no_arithmetic_stays_on_the_cpu_and_nothing_is_approximate():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
+    except OSError as error:
+        pytest.skip(str(error))
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    tokens = tokenizer("The capital of France is", return_tensors="pt")
+    with tw.torch.emulate("a100") as run:
+        text = tokenizer.decode(model.generate(**tokens, max_new_tokens=2, do_sample=False)[0])
+    report = run.report()
+    assert text.startswith("The capital of France is Paris")
+    assert (report.rejected, report.approximate, report.calls["approximate"]) == ({}, [], 0)
+    assert {"mm", "attention", "mean", "rsqrt", "silu", "cos", "mul", "add"} <= report.ops["device"].keys()
+    assert report.ops["device"].keys().isdisjoint(report.ops["cpu"])
+    assert "cuBLAS takes K in order, with no split, for bf16 5x576x1536" in report.assumed
+
+
 def test_the_conversion_gives_the_logits_of_transformers(converted):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -30,7 +30,9 @@ def same(actual, expected):
     assert_same_bits(actual.detach().double(), expected.detach().double())
 
 
-@pytest.mark.parametrize("device", [H100, "a100", "mi300x:dtype=fp16", "p150:dtype=bf16/bfp8_b,math_fidelity=HiFi2"])
+@pytest.mark.parametrize(
+    "device", [H100, "a100:dtype=tf32", "mi300x:dtype=fp16", "p150:dtype=bf16/bfp8_b,math_fidelity=HiFi2"]
+)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_products_have_the_devices_bits(device, mode):
     a, b, layer = rand(3, 5, 70), rand(3, 70, 9), nn.Linear(70, 33, bias=False)
@@ -45,7 +47,7 @@ def test_products_have_the_devices_bits(device, mode):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_results_keep_their_dtype_and_the_bias_follows_the_sum(dtype):
     layer, x = nn.Linear(96, 8, dtype=dtype), rand(4, 96, dtype=dtype)
-    with tw.torch.emulate("h100") as run:
+    with tw.torch.emulate("h100:saturate=false") as run:
         y = layer(x)
     assert (y.dtype, run.ops["device"]) == (dtype, {"addmm": 1})
     same(y, (tw.matmul(x, layer.weight.T, device="h100") + layer.bias).to(dtype))
@@ -86,6 +88,8 @@ MATRIX_CASES = {
     "causal attention": attention(HEADS, (2, 4, 9, 8), (2, 4, 9, 8), is_causal=True, scale=0.2),
     "masked attention": attention(HEADS, HEADS, HEADS, attn_mask=MASK),
     "grouped attention": attention(HEADS, (2, 2, 6, 8), (2, 2, 6, 8), enable_gqa=True),
+    "attention with narrower values": attention(HEADS, HEADS, (2, 4, 6, 3)),
+    "attention with a learnt bias": attention(HEADS, HEADS, HEADS, (4, 1, 6)),
     "attention without a batch": attention((4, 6, 8), (4, 6, 8), (4, 6, 3), attn_mask=MASK),
     "conv1d": convolution(F.conv1d, (2, 4, 12), (6, 2, 3), (6,), stride=2, padding=3, groups=2),
     "conv2d": convolution(F.conv2d, (2, 3, 9, 8), (4, 3, 3, 2), stride=(2, 3), padding=(1, 0), dilation=(1, 2)),
@@ -114,7 +118,11 @@ VECTOR_CASES = {
 @pytest.mark.parametrize(
     ("device", "name"),
     [("h100:dtype=bf16,exact=all", name) for name in MATRIX_CASES]
-    + [("n150:dtype=bf16,exact=all", name) for name in MATRIX_CASES | VECTOR_CASES],
+    + [
+        (device, name)
+        for device in ("n150:dtype=bf16,exact=all", "a100:preset=pytorch")
+        for name in MATRIX_CASES | VECTOR_CASES
+    ],
 )
 def test_with_exact_arithmetic_values_and_gradients_are_pytorchs(device, name):
     function, *shapes = (MATRIX_CASES | VECTOR_CASES)[name]
@@ -123,23 +131,25 @@ def test_with_exact_arithmetic_values_and_gradients_are_pytorchs(device, name):
     grad = torch.randn_like(expected)
     with tw.torch.emulate(device) as run:
         actual = function(*inputs)
-        forward = sum(run.ops["device"].values())
+        forward, rejected = sum(run.ops["device"].values()), run.report().rejected
         gradients = torch.autograd.grad(actual, inputs, grad)
     assert forward > 0
-    assert run.report().rejected == {}
+    assert rejected == {}
     assert actual.stride() == expected.stride()
     if name in MATRIX_CASES.keys() - {"dot"}:
         assert sum(run.ops["device"].values()) > forward
     torch.testing.assert_close((actual, gradients), (expected, torch.autograd.grad(expected, inputs, grad)))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("n150", torch.bfloat16), ("n150", torch.float16), ("a100", torch.bfloat16)]
+)
 @pytest.mark.parametrize("name", MATRIX_CASES | VECTOR_CASES)
-def test_every_op_takes_16_bit_tensors(name, dtype):
+def test_every_op_takes_16_bit_tensors(name, device, dtype):
     function, *shapes = (MATRIX_CASES | VECTOR_CASES)[name]
     inputs = [rand(*shape, dtype=dtype).requires_grad_() for shape in shapes]
     expected = function(*(x.double() for x in inputs))
-    with tw.torch.emulate("n150") as run:
+    with tw.torch.emulate(device) as run:
         actual = function(*inputs)
         gradients = torch.autograd.grad(actual.sum(), inputs)
     assert run.ops["device"]
@@ -187,7 +197,7 @@ def test_scaled_mm_uses_the_fp8_unit(by_row):
     assert run.report().approximate == ["_scaled_mm_v2"]
 
 
-def test_only_tensix_takes_the_vector_ops():
+def test_without_a_preset_only_tensix_takes_the_vector_ops():
     x, gamma = rand(2, 5, 70, dtype=torch.bfloat16), rand(70, dtype=torch.bfloat16)
 
     def ops():
@@ -199,7 +209,7 @@ def test_only_tensix_takes_the_vector_ops():
             x.exp(),
         )
 
-    with tw.torch.emulate("n150") as run:
+    with tw.torch.emulate(N150) as run:
         results = ops()
     expected = (
         tw.softmax(x, device=N150),

@@ -63,6 +63,8 @@ def apply(unit: Arithmetic, name: str, x: Array) -> Array:
     if op in _OPS and unit.has_kernel(op, x, **options):
         return unit.run(op, x, **options)
     if name in COMPOSED:
+        if unit.is_library:
+            unit.mark_approximate("it is made of other ops here, and is one kernel on the card")
         return COMPOSED[name](unit, x)
     if name in ROUNDING_NOTHING:
         return np.asarray(ROUNDING_NOTHING[name](unit.stored(x)))

@@ -18,6 +18,7 @@ from tiletwin._files.atomic import replacing
 from tiletwin._formats.cast import widen
 from tiletwin._models.overrides import OverridesLike, Site, read_overrides
 from tiletwin._models.report import Copies, MatmulKind, RunReport, Saved, predict_time
+from tiletwin._models.schedules import read_schedules
 from tiletwin._ops.family import family_of
 from tiletwin._ops.geometry import Arguments
 from tiletwin._ops.op import Op
@@ -34,36 +35,40 @@ class Ledger:
         save: str | Iterable[str] = (),
         save_to: str | os.PathLike[str] = ".",
         threads: int | None = None,
+        schedules: str | os.PathLike[str] | None = None,
     ) -> None:
         self.device = lookup.device(device)
         self.hosting = family_of(self.device).hosting
         self.threads = thread_count(threads)
+        self.schedules = {} if schedules is None else read_schedules(Path(schedules))
         self._overrides = read_overrides(overrides, self.device)
         self._to_save, self._folder = [save] if isinstance(save, str) else list(save), Path(save_to)
         self._saved: dict[tuple[Site, str], Saved] = {}
         self._matched: set[str] = set()
         self.rejected: defaultdict[str, set[str]] = defaultdict(set)
         self.why_approximate: defaultdict[str, set[str]] = defaultdict(set)
-        self.exact_calls: Counter[str] = Counter()
-        """Of the ops in `approximate`, where a frontend tells one call from another."""
+        self.approximations = 0
+        """Rises with each step that is marked approximate."""
         self.reset_counts()
 
     def reset_counts(self) -> None:
         self.on_device: Counter[str] = Counter()
         self.on_cpu: Counter[str] = Counter()
         self.approximate: set[str] = set()
+        self.exact_calls: Counter[str] = Counter()
+        """Of the ops in `approximate`, where a frontend tells one call from another."""
         self.assumed: set[str] = set()
         self.copies: Counter[str] = Counter()
         self.matmuls: Counter[MatmulKind] = Counter()
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        kept = self.on_device, self.on_cpu, self.approximate, self.assumed, self.copies, self.matmuls
+        kept = dict(vars(self))
         self.reset_counts()
         try:
             yield
         finally:
-            self.on_device, self.on_cpu, self.approximate, self.assumed, self.copies, self.matmuls = kept
+            vars(self).update(kept)
 
     def _selects(self, selector: str, site: Site) -> bool:
         if is_match := site.matches(selector):

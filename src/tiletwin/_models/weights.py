@@ -9,6 +9,13 @@ from tiletwin._ops.definitions.matmul import prepare
 from tiletwin._ops.matmul.prepared import Prepared
 
 
+class TransposedWeight:
+    """A prepared right operand, as `linear` takes its weight."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.T, self.shape, self.dtype = prepared, prepared.shape[::-1], prepared.dtype
+
+
 class WeightForms:
     """Those of one piece of memory. Each is made once, and kept until the frontend sees a write and calls `clear`."""
 
@@ -23,8 +30,8 @@ class WeightForms:
         return self._forms.setdefault(view, read()) if found is None else found
 
     def right_operand(self, unit: Arithmetic, view: Hashable, read: Callable[[], Array]) -> Array | Prepared:
-        """For a matmul. Saving its inputs needs the operand as it was given."""
-        if unit.saves_inputs:
+        """For a matmul. Saving its inputs needs the operand as it was given, and so may a schedule from a file."""
+        if unit.saves_inputs or (unit.ledger.schedules and not unit.device._preset):
             return read()
         key = view, unit.spelling
         found: Prepared | None = self._forms.get(key)

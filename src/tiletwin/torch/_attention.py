@@ -1,15 +1,72 @@
-"""PyTorch's fused attention, and its backward pass as matmuls."""
-
-import math
+"""`scaled_dot_product_attention` as one op, and its backward pass as matmuls."""
 
 import numpy as np
-import torch
 
-from tiletwin._ops.definitions.attention import for_each_head, scale_of, weighed
+from tiletwin._ops.definitions.attention import scale_of, weighed
 from tiletwin.torch._unit import Tensor, TensorSite, array, tensor
 
 
+def _by_head(shared: Tensor, q: Tensor) -> Tensor:
+    return shared.repeat_interleave(q.shape[1] // shared.shape[1], 1)
+
+
 def forward(
+    unit: TensorSite, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, kept: Tensor, causal: bool, scale: float | None
+) -> Tensor:
+    """`kept` is dropout's factor on each weight."""
+    if q.is_meta:
+        return unit.matmul(unit.matmul(q, _by_head(k, q).mT).to(v.dtype), _by_head(v, q))
+    site, (*operands, factors) = unit.arithmetic, (x if x is None else array(x) for x in (q, k, v, mask, kept))
+    if mask is not None and site.is_library and not unit.is_native:
+        site = site.given(mask_padding="hidden")  # a port to ttnn has to pad the mask so
+    if kept is not None:
+        site.mark_approximate("dropout's random numbers are the CPU's")
+    elif site.has_kernel("attention", *operands, causal=causal, scale=scale):
+        result = tensor(site.run("attention", *operands, causal=causal, scale=scale))
+        # PyTorch promises zeros for a query that sees no key, and ttnn's kernel does not.
+        return result if mask is None else result.masked_fill(mask.isneginf().all(-1, keepdim=True), 0)
+    steps = unit.unrounded(q).arithmetic
+    return tensor(steps.attention_in_steps(array(q), array(k), array(v), operands[3], causal, scale, factors))
+
+
+def backward(
+    unit: TensorSite,
+    grad: Tensor,
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    kept: Tensor,
+    causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, ...]:
+    """The gradients of q, k, v and the mask."""
+    unit, factor = unit.unrounded(q), scale_of(q, scale)
+    if q.is_meta:
+        weights = unit.matmul(q, _by_head(k, q).mT)
+    else:
+        unit.arithmetic.mark_approximate()
+        bands = weighed(unit.arithmetic, array(q), array(k), None if mask is None else array(mask), causal, scale)
+        weights = tensor(np.concatenate([band for *_, band in bands], -2))
+
+    def over_shared_heads(x: Tensor) -> Tensor:
+        return x.unflatten(1, (k.shape[1], -1)).sum(2)
+
+    def dropped(x: Tensor) -> Tensor:
+        return x if kept is None else x * kept
+
+    along_out = (grad.to(weights.dtype) * out).sum(-1, keepdim=True)
+    grad_scores = (weights * (dropped(unit.matmul(grad, _by_head(v, q).mT)) - along_out)).to(q.dtype)
+    return (
+        unit.scaled(unit.matmul(grad_scores, _by_head(k, q)), factor),
+        over_shared_heads(unit.scaled(unit.matmul(grad_scores.mT, q), factor)),
+        over_shared_heads(unit.matmul(dropped(weights).to(v.dtype).mT, grad)),
+        None if mask is None else grad_scores.sum_to_size(mask.shape),
+    )
+
+
+def cpu_forward(
     unit: TensorSite,
     q: Tensor,
     k: Tensor,
@@ -19,14 +76,12 @@ def forward(
     *,
     attn_mask: Tensor = None,
     scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """PyTorch never chooses this op with dropout, but breaks such attention into matmuls itself."""
-    mask = None if attn_mask is None else array(attn_mask)
-    result, totals = unit.arithmetic.attention(array(q), array(k), array(v), mask, is_causal, scale)
-    return tensor(result), torch.full(q.shape[:-1], math.nan) if totals is None else tensor(totals)
+) -> tuple[Tensor, None]:
+    """The CPU's fused op, which a traced graph calls by name. Its logsumexp stays the CPU's."""
+    return forward(unit, q, k, v, attn_mask, None, is_causal, scale), None
 
 
-def backward(
+def cpu_backward(
     unit: TensorSite,
     grad: Tensor,
     q: Tensor,
@@ -39,22 +94,5 @@ def backward(
     *,
     attn_mask: Tensor = None,
     scale: float | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    unit.arithmetic.mark_approximate()
-    queries, mask = array(q), None if attn_mask is None else array(attn_mask)
-    bands = weighed(unit.arithmetic, queries, array(k), mask, is_causal, scale)
-    weights, factor = tensor(np.concatenate([band for *_, band in bands], -2)), scale_of(queries, scale)
-
-    def times_each_head(a: Tensor, shared: Tensor) -> Tensor:
-        return tensor(unit.arithmetic.matmul(array(a), for_each_head(array(shared), queries)))
-
-    def over_shared_heads(x: Tensor) -> Tensor:
-        return x.unflatten(1, (k.shape[1], -1)).sum(2)
-
-    along_out = (grad.to(weights.dtype) * out).sum(-1, keepdim=True)
-    grad_scores = (weights * (times_each_head(grad, v.mT) - along_out)).to(q.dtype)
-    return (
-        unit.scaled(times_each_head(grad_scores, k), factor),
-        over_shared_heads(unit.scaled(unit.matmul(grad_scores.mT, q), factor)),
-        over_shared_heads(unit.matmul(weights.to(v.dtype).mT, grad)),
-    )
+) -> tuple[Tensor, ...]:
+    return backward(unit, grad, out, q, k, v, attn_mask, None, is_causal, scale)[:3]

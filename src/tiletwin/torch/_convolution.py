@@ -71,6 +71,7 @@ def forward(
     transposed: bool,
     output_padding: Extents,
     groups: int,
+    *cudnn_switches: bool,
 ) -> Tensor:
     shape = _geometry(weight, groups, stride, padding, dilation)
     if transposed:

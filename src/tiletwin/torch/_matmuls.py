@@ -1,71 +1,70 @@
 """ATen's matrix products. As in the vendors' libraries, scales and biases follow the whole sum."""
 
+import numpy as np
 import torch
 
-from tiletwin._formats.catalogue import find_format
-from tiletwin._models.arithmetic import Arithmetic
+from tiletwin._errors import DeviceError
+from tiletwin._models import functions
+from tiletwin._units.ieee.lanes import fused_multiply_add
 from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, array, tensor
 
 
 def mm(unit: TensorSite, a: Tensor, b: Tensor, out_dtype: object = None) -> Tensor:
-    return unit.matmul(a, b)
+    return (unit if out_dtype in (None, a.dtype) else unit.unrounded(a)).matmul(a, b)
 
 
 def addmm(
     unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, out_dtype: object = None, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
-    product = unit.scaled(unit.matmul(a, b), alpha)
+    is_bias = alpha == beta == 1 and b.ndim == 2 and c.shape in (b.shape[1:], (1, b.shape[1]))
+    if unit.arithmetic.is_library and is_bias and out_dtype in (None, a.dtype):
+        return unit.with_bias(a, b, c)
+    sums = unit.unrounded(a).matmul(a, b)
     if beta == 0:  # c is then never read, so its NaN do not spread
-        return product
-    return unit.add(product, unit.scaled(c if beta == 1 else c.to(product.dtype), beta))
+        return unit.scaled(sums, alpha)
+    addend = unit.scaled(c if beta == 1 else c.to(sums.dtype), beta)
+    if not unit.is_native or alpha == 1 or c.is_meta:
+        return unit.add(unit.scaled(sums, alpha), addend)
+    unit.arithmetic.ledger.assumed.add("the epilogue is fma(alpha, sum, beta * c), as CUTLASS's is")
+    total = array(sums)
+    with np.errstate(all="ignore"):
+        return tensor(
+            fused_multiply_add(np.array([alpha], total.dtype), total, array(addend.to(sums.dtype)), total.dtype)
+        )
 
 
-def addbmm(unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
-    return addmm(unit, c, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+def addbmm(unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if not unit.is_native:
+        return addmm(unit, c, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+    for number, pair in enumerate(zip(a, b, strict=True)):  # PyTorch calls the library once for each
+        c = addmm(unit, c, *pair, beta=1 if number else beta, alpha=alpha).to(a.dtype)
+    return c
 
 
-def scaled_mm(
-    unit: TensorSite,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor = None,
-    scale_result: Tensor = None,
-    out_dtype: object = None,
-    use_fast_accum: bool = False,
+def addmm_activation(
+    unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, use_gelu: bool = False, **factors: float
 ) -> Tensor:
-    """The operands are fp8 already, whatever format the device was given for the model's other matmuls."""
-    for scale, shape in ((scale_a, (a.shape[0], 1)), (scale_b, (1, b.shape[1]))):
-        if scale.dtype != torch.float32 or (scale.numel() != 1 and scale.shape != shape):
-            raise RejectedError("only float32 scales for each tensor or each row are modelled")
-    if scale_result is not None and scale_result.item() != 1:
-        raise RejectedError("scale_result is not modelled")
+    """cuBLASLt's gelu is the form with tanh, and the CPU's is not."""
+    sums = addmm(unit.unrounded(a), c, a, b, None, **factors)
+    if not use_gelu or sums.is_meta:
+        return sums.relu()
+    unit.arithmetic.mark_approximate("the gelu in a library's epilogue is not modelled")
+    return tensor(functions.apply(unit.arithmetic, "gelu" if unit.is_native else "gelu_erf", array(sums)))
+
+
+def int_mm(unit: TensorSite, a: Tensor, b: Tensor) -> Tensor:
     site = unit.arithmetic
-    own = Arithmetic(
-        site.ledger, site.site, site.hosting.for_operands(site.device, *map(find_format, (a.dtype, b.dtype)))
-    )
-    if not use_fast_accum and "promote_every" not in own.device.settings:
-        own.mark_approximate()  # cuBLAS then promotes at an interval that it does not publish
-    product = unit.scaled(tensor(own.matmul(array(a), array(b))), scale_a * scale_b)
-    return product if bias is None else unit.add(product, bias)
+    try:
+        formats = tuple(str(x.dtype).removeprefix("torch.") for x in (a, b))
+        device = site.device.replace(**dict.fromkeys(site.device.settings) | {"dtype": formats})
+    except DeviceError:
+        raise RejectedError(f"{site.device.name} has no mode for these integers") from None
+    own = unit.on(site.on(device))
+    return own.matmul(a, b) if a.is_meta else torch.from_numpy(own.arithmetic.matmul(a.numpy(), b.numpy()))
 
 
-def scaled_mm_v2(
-    unit: TensorSite,
-    a: Tensor,
-    b: Tensor,
-    scale_a: list[Tensor],
-    recipe_a: object,
-    swizzle_a: object,
-    scale_b: list[Tensor],
-    recipe_b: object,
-    swizzle_b: object,
-    bias: Tensor,
-    out_dtype: object,
-    contraction_dim: tuple[int, ...] = (),
-    use_fast_accum: bool = False,
-) -> Tensor:
-    if len(scale_a) + len(scale_b) > 2 or list(contraction_dim) not in ([], [1, 0]):
-        raise RejectedError("only one level of scales, on a plain product, is modelled")
-    return scaled_mm(unit, a, b, scale_a[0], scale_b[0], bias, use_fast_accum=use_fast_accum)
+def int8_weight_mm(unit: TensorSite, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """The weight's whole numbers are exact in x's format."""
+    if unit.arithmetic.is_library:
+        unit.arithmetic.mark_approximate("PyTorch's own kernel for int8 weights is not modelled")
+    return unit.scaled(unit.unrounded(x).matmul(x, weight.to(x.dtype).T), scales)

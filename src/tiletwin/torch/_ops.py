@@ -1,10 +1,12 @@
 """Which of ATen's ops a device takes, by name."""
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tiletwin._models.functions import FUNCTIONS
-from tiletwin.torch import _attention, _convolution, _matmuls, _vectors
+from tiletwin.torch import _attention, _convolution, _library, _matmuls, _scaled_mm, _vectors
 
 Op = Callable[..., Any]
 """Called with the site's unit and ATen's arguments. Its results are then given ATen's dtypes and layouts."""
@@ -13,15 +15,18 @@ Op = Callable[..., Any]
 _FUNCTIONS = sorted(set(FUNCTIONS) - {"elu", "softplus", "round", "floor", "ceil", "trunc", "sgn"})
 
 MATRIX_OPS: dict[str, Op] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmuls.mm),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), _matmuls.mm),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _matmuls.addmm),
     "addbmm": _matmuls.addbmm,
-    "_scaled_mm": _matmuls.scaled_mm,
-    "_scaled_mm_v2": _matmuls.scaled_mm_v2,
+    "_addmm_activation": _matmuls.addmm_activation,
+    "_int_mm": _matmuls.int_mm,
+    "_weight_int8pack_mm": _matmuls.int8_weight_mm,
+    "_scaled_mm": _scaled_mm.first_form,
+    "_scaled_mm_v2": _scaled_mm.second_form,
     "convolution": _convolution.forward,
     "convolution_backward": _convolution.backward,
-    "attention": _attention.forward,
-    "attention_backward": _attention.backward,
+    "attention": _attention.cpu_forward,
+    "attention_backward": _attention.cpu_backward,
 }
 EVERY_OP: dict[str, Op] = {
     **MATRIX_OPS,
@@ -37,21 +42,54 @@ EVERY_OP: dict[str, Op] = {
     "layer_norm": _vectors.layer_norm,
     "rms_norm": _vectors.rms_norm,
 }
-OTHER_MATRIX_OPS = frozenset(
-    ("_addmm_activation", "_cdist_forward", "_grouped_mm", "_int_mm", "_scaled_grouped_mm", "_trilinear", "vdot")
-)
-"""A user would expect these on the device, so the report says that they were not."""
+LIBRARY_OPS = EVERY_OP | _library.LIBRARY_OPS
+NATIVE_OPS = LIBRARY_OPS | _library.NATIVE_OPS
 
+CALLS_PRODUCTS = frozenset(
+    (
+        *("_euclidean_dist", "_cdist_forward", "affine_grid_generator", "conv_tbc", "_trilinear", "_grouped_mm"),
+        *("_foreach_mm", "linalg_matrix_exp", "linalg_pinv", "linear"),
+        *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+    )
+)
+"""Their kernels call ATen's products, as a custom op's may."""
+
+_PRODUCTS = re.compile(
+    r"mm(_|$)|matmul|gemm|(?<!bi)(?<!tri)(?<!upsample_)linear|conv(?!ert)|attention|lstm|gru|rnn|cdist"
+    r"|linalg_(?!vector_norm|cross|_powsum|check_errors)|solve|cholesky|geqrf|ormqr"
+)
+_ROUNDS_NOTHING = re.compile(
+    r"(new_|_to_|to_|_unsafe_)?(copy|clone|cat|stack|empty|zero|ones|full|fill|scalar_tensor|lift|detach|alias|set|resize"
+    r"|index(?!_add|_reduce)|gather|scatter(?!_add|_reduce)|embedding$|masked_|where|tril|triu|flip|roll|repeat|take|sort|topk"
+    r"|max|min|amin|clamp|hardtanh|threshold|sign|sgn|floor$|ceil|trunc|round|nan_to_num|constant_pad|.*_pad\dd$|im2col"
+    r"|pixel_|split|unbind|(slice|select|diagonal)_|upsample_nearest\dd$|_?unique)"
+)
 _PLAIN_NAMES = {
     "_scaled_dot_product_flash_attention_for_cpu": "attention",
     "_scaled_dot_product_flash_attention_for_cpu_backward": "attention_backward",
+    "_convolution": "convolution",
     "_softmax": "softmax",
+    "_log_softmax": "log_softmax",
     "_safe_softmax": "safe_softmax",
     "native_layer_norm": "layer_norm",
 }
 
 
 def name_of(func: Any) -> str:
-    """An op that works in place goes by the name of the plain one."""
+    """An op that works in place goes by the name of the plain one, and another library's by its whole name."""
     name: str = func.overloadpacket.__name__
+    if func.namespace != "aten":
+        return f"{func.namespace}::{name}"
     return _PLAIN_NAMES.get(name, name if name.endswith("__") else name.removesuffix("_"))
+
+
+@functools.cache
+def multiplies_matrices(op: str) -> bool:
+    """A user would expect such an op on the device, so the report says if it was not."""
+    return bool(_PRODUCTS.search(op)) and not re.search("pack$|prepack|reorder", op)
+
+
+@functools.cache
+def rounds_nothing(op: str) -> bool:
+    """Such an op only moves, chooses or casts values, so the CPU gives a card's bits."""
+    return bool(_ROUNDS_NOTHING.match(op))

@@ -7,6 +7,9 @@ import torch
 
 from tiletwin.torch._unit import Tensor
 
+_WITH_STATISTICS = torch.ops.aten.native_layer_norm, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+"""The CPU's backward pass needs the CPU's own."""
+
 
 class _Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -39,19 +42,21 @@ def _on_blanks(func: Any, args: Any, keys: tuple[str, ...], values: Any) -> Any:
 
 def blank_results(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The op on tensors without data, which also checks the call."""
-    if func.overloadpacket is torch.ops.aten.native_layer_norm:  # the CPU's backward pass needs the CPU's statistics
+    if func.overloadpacket in _WITH_STATISTICS:
         return func(*args, **kwargs)
     return _on_blanks(func, _described(args), tuple(kwargs), _described(list(kwargs.values())))
 
 
-def filled(blank: Any, values: Any, target: Tensor = None) -> Any:
+def filled(blank: Any, values: Any, target: Tensor = None, *, on_meta: bool = False) -> Any:
     """The values in `target` or in a new tensor. Where there are none, a real result stays."""
     if isinstance(values, tuple):
-        return tuple(map(filled, blank, values))
+        return tuple(filled(*pair, on_meta=on_meta) for pair in zip(blank, values, strict=True))
     if values is None:
         return None if blank is None or blank.is_meta else blank
     if target is None:
-        target = torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype, device="cpu")
+        target = torch.empty_strided(
+            blank.shape, blank.stride(), dtype=blank.dtype, device="meta" if on_meta else "cpu"
+        )
     elif target.shape != blank.shape:
         target.resize_(blank.shape)
     return target.copy_(values.reshape(blank.shape))

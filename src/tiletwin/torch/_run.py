@@ -1,47 +1,42 @@
 """`tiletwin.torch.emulate`: takes ops from PyTorch's dispatcher, below autograd, so that gradients flow."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tiletwin._devices.lookup import DeviceLike
-from tiletwin._errors import InputError
+from tiletwin._devices import lookup
+from tiletwin._devices.base import Device
+from tiletwin._errors import InputError, NotModelledError
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike, Site
 from tiletwin._models.report import RunReport
-from tiletwin.torch._ops import EVERY_OP, MATRIX_OPS, OTHER_MATRIX_OPS, name_of
+from tiletwin._ops.family import family_of
+from tiletwin.torch import _hooks, _ops
+from tiletwin.torch._flags import flags_at, is_cudnns
+from tiletwin.torch._ops import MATRIX_OPS, Op
 from tiletwin.torch._places import Places
 from tiletwin.torch._results import blank_results, filled
-from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, TorchArithmetic, Weights
+from tiletwin.torch._unit import (
+    MetaSite,
+    RejectedError,
+    Tensor,
+    TensorSite,
+    TorchArithmetic,
+    Weights,
+    is_native,
+    tensors_in,
+)
+from tiletwin.torch._updates import Updates
 
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 _WORTH_SHARING = 1 << 20
 """Elements. A smaller op gains less from PyTorch's threads than their spinning costs the next matmul."""
-
-
-def _tensors(*trees: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
-
-
-@contextmanager
-def _unfused() -> Iterator[None]:
-    """PyTorch has whole transformer layers and LSTMs as single ops, which would hide their matmuls."""
-    before = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
-    torch.backends.mha.set_fastpath_enabled(False)
-    torch.backends.mkldnn.enabled = False
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before[0])
-        torch.backends.mkldnn.enabled = before[1]
 
 
 @contextmanager
@@ -56,48 +51,53 @@ def _serial_if_small(tensors: list[Tensor]) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _is_plain(x: Tensor) -> bool:
+    return x.layout == torch.strided and not (x.is_complex() or x.is_nested or x.is_quantized)
+
+
+def _has_floats(*trees: object) -> bool:
+    return any(x.is_floating_point() and not x.is_meta for x in tensors_in(*trees))
+
+
+def _as_floats(args: _Arguments, result: Any) -> _Arguments:
+    """Whole numbers are cast first where the result is not one, as in `positions / 64`."""
+    return tuple(x.to(result) if isinstance(x, torch.Tensor) and result.is_floating_point else x for x in args)
+
+
 class _Dispatch(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
     def __init__(self, run: "Run") -> None:
         super().__init__()
         self._run = run
 
     def __torch_dispatch__(self, func: Any, types: object, args: _Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):  # one that has no plain form
+            self._run._leave(func.name(), "the op is not modelled")
+            return func(*args, **kwargs)
         if func._can_decompose():  # such as linear, which arrives whole in inference mode
             with self:
                 return func.decompose(*args, **kwargs)
         if func.is_view or func is torch.ops.aten._unsafe_view.default:
             return func(*args, **kwargs)
-        with _serial_if_small(_tensors(args)):
+        with _serial_if_small(tensors_in(args)):
             return self._run._dispatch(func, args, kwargs)
-
-
-class _WholeRmsNorm(TorchFunctionMode):  # type: ignore[misc]
-    """PyTorch breaks this norm into steps before they reach the dispatcher."""
-
-    def __init__(self, run: "Run") -> None:
-        super().__init__()
-        self._run = run
-
-    def __torch_function__(self, func: Any, types: object, args: _Arguments = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func not in (torch.rms_norm, torch.nn.functional.rms_norm):
-            return func(*args, **kwargs)
-        with _disable_current_modes():
-            result = func(*args, **kwargs)  # autograd keeps this one's steps, and the device gives the values
-            with torch.no_grad():
-                self._run._offer("rms_norm", args, kwargs, lambda: result, result.data)
-        return result
 
 
 class Run:
     """The ops that ran within a `with` block. Make one with `tiletwin.torch.emulate`."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._places = ledger, Places()
-        self._ops = EVERY_OP if ledger.hosting.takes_vector_ops(ledger.device) else MATRIX_OPS
+        self._ledger, self._places, self._updates, self._mode = ledger, Places(), Updates(), _Dispatch(self)
+        device, hosting = ledger.device, ledger.hosting
+        self._is_native = is_native(device)
+        if device._preset and device.settings["preset"] == hosting.usual_preset(device):
+            self._ops = _ops.NATIVE_OPS if self._is_native else _ops.LIBRARY_OPS
+        else:
+            self._ops = _ops.EVERY_OP if hosting.takes_vector_ops(device) else MATRIX_OPS
         self._weights: Weights = WeakIdKeyDictionary()
-        self._units: dict[Site, TensorSite | None] = {}
+        self._units: dict[Hashable, TensorSite | None] = {}
         self._exits: list[ExitStack] = []
 
     @property
@@ -106,95 +106,167 @@ class Run:
         return self._ledger.ops
 
     def report(self) -> RunReport:
-        """The counts, the ops that were rejected or approximate, and the predicted time of the matmuls."""
+        """The counts, the ops that were rejected or approximate, what was assumed, and the time of the matmuls."""
         return self._ledger.report()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(self._weights.clear)  # a change to a parameter is seen only within the block
-            stack.enter_context(_unfused())
-            stack.enter_context(self._places.following())
-            if "rms_norm" in self._ops:
-                stack.enter_context(_WholeRmsNorm(self))
-            stack.enter_context(_Dispatch(self))
+            for context in (_hooks.hooked(self), self._places.following(), self._updates.following(), self._mode):
+                stack.enter_context(context)
             self._exits.append(stack.pop_all())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exits.pop().close()
 
+    def _is_running(self) -> bool:
+        return _hooks.current_run() is self
+
+    def _owns(self, tensors: list[Tensor]) -> bool:
+        """Whether an op on these is the card's affair at all. One that is not runs on the CPU, and is not counted."""
+        return True
+
+    def _site_for(self, op: str, tensors: list[Tensor], writes: bool = False) -> TensorSite | None:
+        """The one decision on an op that the device has: where it runs, or None if it has no rounding to predict."""
+        if not all(map(_is_plain, tensors)):
+            raise RejectedError("complex, sparse and nested tensors are not modelled")
+        is_meta, is_product = any(x.is_meta for x in tensors), op in MATRIX_OPS
+        if any(not x.numel() for x in tensors) or (is_meta and not is_product):
+            return None
+        for x in tensors:
+            if not (x.is_cpu or x.is_meta):
+                raise InputError(f"{op} was given a tensor on {x.device}. Move the model and its inputs to the CPU.")
+        if op != "_int_mm" and not any(x.is_floating_point() for x in tensors):
+            if is_product:
+                raise RejectedError("integer products are modelled only for _int_mm")
+            return None
+        site = Site(op, *self._places.current())
+        # A position times a frequency needs far more than bf16's bits, and so does a step on a weight.
+        if site.kind.endswith("RotaryEmbedding") and (not self._is_native or "dtype" in self._ledger.device.settings):
+            raise RejectedError("the host makes the tables of a RotaryEmbedding")
+        is_narrowed = not (self._is_native or is_product) and any(x.element_size() > 2 for x in tensors)
+        if is_narrowed and not self._places.is_in_module and self._updates.include(tensors, writes):
+            raise RejectedError("the host updates the master weights")
+        if (unit := self._unit_at(site)) is None:
+            raise RejectedError("an override leaves it to the CPU")
+        return MetaSite(unit.arithmetic, self._weights) if is_meta else unit
+
+    def _unit_at(self, site: Site) -> TensorSite | None:
+        flags = flags_at(site) if self._is_native and site.op in MATRIX_OPS else ()
+        if (key := (site, flags)) not in self._units:
+            self._units[key] = None
+            if device := self._ledger.device_at(site):
+                arithmetic = TorchArithmetic(self._ledger, site, device).given(**dict(flags))
+                self._units[key] = TensorSite(arithmetic, self._weights)
+        return self._units[key]
+
+    def _takes(self, op: str, tensors: list[Tensor]) -> bool:
+        try:
+            return self._owns(tensors) and self._site_for(op, tensors) is not None
+        except RejectedError:
+            return False
+
     def _dispatch(self, func: Any, args: _Arguments, kwargs: _Keywords) -> Any:
-        writes = func._schema.is_mutable
-        target = kwargs.get("out", args[0]) if writes and args else None
-        inputs = {key: value for key, value in kwargs.items() if key != "out"}
-        result = self._offer(name_of(func), args, inputs, lambda: blank_results(func, args, kwargs), target)
-        if result is None:
+        op, writes, tensors = _ops.name_of(func), func._schema.is_mutable, tensors_in(args, kwargs)
+        self._updates.follows_backward |= torch._C._current_autograd_node() is not None
+        if op in self._ops:
+            target = kwargs.get("out", args[0]) if writes else None
+            inputs = {key: value for key, value in kwargs.items() if key != "out"}
+            result = self._offer(op, self._ops[op], args, inputs, lambda: blank_results(func, args, kwargs), target)
+            result = func(*args, **kwargs) if result is None else result
+        elif not self._owns(tensors):
             result = func(*args, **kwargs)
+        elif (op in _ops.CALLS_PRODUCTS or "::" in op) and tensors and all(_is_plain(x) for x in tensors):
+            result = self._look_inside(op, func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+            is_arithmetic = (
+                self._is_native and not _ops.rounds_nothing(op) and _has_floats(args) and _has_floats(result)
+            )
+            self._leave(op, "the op is not modelled" if is_arithmetic or _ops.multiplies_matrices(op) else None)
         if writes and self._weights:
-            for x in _tensors(args, kwargs):
+            for x in tensors:
                 if x.layout == torch.strided:
                     self._weights.pop(x.untyped_storage(), None)
         return result
 
-    def _offer(self, op: str, args: _Arguments, kwargs: _Keywords, blank: Callable[[], Any], target: Tensor) -> Any:
-        """The device's result, or None if the op is left to the CPU."""
-        ledger = self._ledger
+    def _look_inside(self, op: str, func: Any, args: _Arguments, kwargs: _Keywords) -> Any:
+        """Call the op's own kernel with the mode still on, so that the ops which it calls come here."""
+        before, first = self._ledger.on_device.total(), tensors_in(args, kwargs)[0]
+        backend = torch._C._parse_dispatch_key(torch._C._dispatch_key_for_device(first.device.type))
+        with self._mode, _hooks.whole_ops_seen(True):
+            result = func.redispatch(torch._C.DispatchKeySet(backend), *args, **kwargs)
+        if self._ledger.on_device.total() == before:
+            is_arithmetic = _has_floats(args, kwargs) and not op.startswith("prim::")
+            self._leave(op, "it calls none of the device's ops, so all that it computes is the CPU's" * is_arithmetic)
+        return result
+
+    def _leave(self, op: str, reason: str | None) -> None:
+        self._ledger.on_cpu[op] += 1
+        if reason:
+            self._ledger.rejected[op].add(reason)
+
+    def _count_around(self, op: str, tensors: list[Tensor], why_approximate: str) -> None:
+        """An op that is one kernel on a card, and whose steps are emulated one by one."""
+        if self._owns(tensors):
+            self._ledger.on_device[op] += 1
+            self._ledger.approximate.add(op)
+            self._ledger.why_approximate[op].add(why_approximate)
+
+    def _offer(
+        self, op: str, run: Op, args: _Arguments, kwargs: _Keywords, blank: Callable[[], Any], target: Tensor = None
+    ) -> Any:
+        """The device's result, or None if the CPU is to compute it."""
+        ledger, tensors, result = self._ledger, tensors_in(args, kwargs), None
+        if not self._owns(tensors):
+            return None
+        approximations = ledger.approximations
         try:
-            if op in OTHER_MATRIX_OPS:
-                raise RejectedError("the op is not modelled")
-            if op in self._ops and self._is_arithmetic(op, _tensors(args, kwargs)):
-                unit = self._unit(op)
-                result = filled(blank(), self._ops[op](unit, *args, **kwargs), target)
-                ledger.on_device[op] += 1
-                return result
-        except RejectedError as reason:
-            ledger.rejected[op].add(str(reason))
-        ledger.on_cpu[op] += 1
-        return None
+            if self._is_native and op not in MATRIX_OPS and not any(x.is_floating_point() for x in tensors):
+                args = _as_floats(args, blank().dtype)
+                tensors = tensors_in(args, kwargs)
+            if self._ops is _ops.LIBRARY_OPS:  # ttnn has no fp16, and takes such a tensor as bf16
+                args = tuple(x.bfloat16() if getattr(x, "dtype", None) == torch.float16 else x for x in args)
+            unit = self._site_for(op, tensors, writes=target is not None and op != "rms_norm")
+            if unit is not None:
+                result = filled(blank(), run(unit, *args, **kwargs), target, on_meta=isinstance(unit, MetaSite))
+                if unit.is_native and op in MATRIX_OPS and is_cudnns(unit.arithmetic.site):
+                    unit.arithmetic.mark_approximate("cuDNN's kernels are not modelled")
+            elif not self._is_native or any(x.is_meta for x in tensors):  # a card's whole numbers are the CPU's
+                self._leave(op, None)
+                return None
+        except (RejectedError, NotModelledError) as reason:
+            if isinstance(reason, NotModelledError) and op in MATRIX_OPS:
+                raise
+            self._leave(op, str(reason))
+            return None
+        ledger.on_device[op] += 1
+        ledger.exact_calls[op] += ledger.approximations == approximations
+        return result
 
-    @staticmethod
-    def _is_arithmetic(op: str, tensors: list[Tensor]) -> bool:
-        """Ops on indices, and on nothing, have no rounding to predict."""
-        if any(x.is_complex() or x.layout != torch.strided or x.is_nested for x in tensors):
-            raise RejectedError("complex, sparse and nested tensors are not modelled")
-        if any(x.is_meta or not x.numel() for x in tensors):
-            return False
-        for x in tensors:
-            if not x.is_cpu:
-                raise InputError(f"{op} was given a tensor on {x.device}. Move the model and its inputs to the CPU.")
-        is_float = any(x.is_floating_point() for x in tensors)
-        if not is_float and op in MATRIX_OPS:
-            raise RejectedError("integer products are not modelled")
-        return is_float
 
-    def _unit(self, op: str) -> TensorSite:
-        place = self._places.current()
-        if place.kind.endswith("RotaryEmbedding"):  # a position times a frequency needs far more than bf16's bits
-            raise RejectedError("the host makes the tables of a RotaryEmbedding")
-        site = Site(op, *place)
-        if site not in self._units:
-            device = self._ledger.device_at(site)
-            self._units[site] = (
-                TensorSite(TorchArithmetic(self._ledger, site, device), self._weights) if device else None
-            )
-        if (unit := self._units[site]) is None:
-            raise RejectedError("an override leaves it to the CPU")
-        return unit
+def _as_usual(device: Device) -> Device:
+    return device if device.settings else device.replace(preset=family_of(device).hosting.usual_preset(device))
 
 
 def emulate(
-    device: DeviceLike,
+    device: lookup.DeviceLike,
     *,
     overrides: OverridesLike = None,
     save: str | Iterable[str] = (),
     save_to: str | os.PathLike[str] = ".",
     threads: int | None = None,
+    schedules: str | os.PathLike[str] | None = None,
 ) -> Run:
-    """Within `with emulate(device) as run:`, this thread's matrix products run on the device.
+    """Within `with emulate(device) as run:`, this thread's PyTorch ops give the device's bits.
 
-    So do convolutions and attention, and on Tensix softmax, the norms and elementwise ops. Results keep the dtypes
-    that PyTorch gives them. Call `backward` within the block to emulate its matmuls too.
+    A chip alone means its usual library: on NVIDIA and AMD PyTorch's own kernels, under PyTorch's flags and autocast,
+    and on Tensix ttnn's. With settings but no preset it is a what-if, which takes matrix products, convolutions and
+    attention, and on Tensix the vector ops too. Results keep the dtypes that PyTorch gives them. Call `backward` within
+    the block to emulate its ops too.
 
     `overrides` maps selectors to settings or to "cpu". The inputs of the ops that `save` selects go to `save_to`.
+    `schedules` is a file from `tiletwin.keep_schedule`. `threads` defaults to every core.
     """
-    return Run(Ledger(device, overrides, save, save_to, threads))
+    return Run(Ledger(_as_usual(lookup.device(device)), overrides, save, save_to, threads, schedules))

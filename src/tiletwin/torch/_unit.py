@@ -1,15 +1,17 @@
 """One site's arithmetic on tensors."""
 
 from collections.abc import MutableMapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tiletwin._arrays import Array, as_array
+from tiletwin._devices.base import Device
 from tiletwin._formats.cast import widen
 from tiletwin._models.arithmetic import Arithmetic
-from tiletwin._models.weights import WeightForms
+from tiletwin._models.weights import TransposedWeight, WeightForms
 from tiletwin._ops.matmul.prepared import Prepared
 
 Tensor = Any
@@ -32,6 +34,15 @@ def tensor(x: Array) -> Tensor:
     return torch.from_numpy(widen(np.asarray(x)))
 
 
+def tensors_in(*trees: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+
+
+def is_native(device: Device) -> bool:
+    """Whether the card runs PyTorch itself, so that its flags count and every tensor keeps its format."""
+    return device.settings.get("preset") == "pytorch"
+
+
 class TorchArithmetic(Arithmetic):
     def softmax(self, x: Array) -> Array:
         """Where the device leaves softmax to PyTorch, it leaves attention's too."""
@@ -41,10 +52,24 @@ class TorchArithmetic(Arithmetic):
 class TensorSite:
     def __init__(self, arithmetic: Arithmetic, weights: Weights) -> None:
         self.arithmetic, self._weights = arithmetic, weights
+        self.is_native = is_native(arithmetic.device)
+
+    def on(self, arithmetic: Arithmetic) -> Self:
+        return type(self)(arithmetic, self._weights)
+
+    def unrounded(self, like: Tensor) -> Self:
+        """The site whose products of such tensors stay in the accumulator, for an epilogue to go on with."""
+        is_rounded = self.is_native and like.dtype != torch.float64
+        return self.on(self.arithmetic.given(out_dtype="fp32")) if is_rounded else self
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """The device's own result, before it is cast to the tensors' dtype."""
         return tensor(self.arithmetic.matmul(array(a), self._right_operand(b)))
+
+    def with_bias(self, a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+        right = self._right_operand(b)
+        weight = TransposedWeight(right) if isinstance(right, Prepared) else right.T
+        return tensor(self.arithmetic.run("linear", array(a), weight, array(bias)))
 
     def _right_operand(self, b: Tensor) -> Array | Prepared:
         if not isinstance(b if b._base is None else b._base, torch.nn.Parameter):
@@ -62,3 +87,22 @@ class TensorSite:
         if is_number and factor == 1:
             return product
         return tensor(self.arithmetic.follow("mul", array(product), factor if is_number else array(factor)))
+
+
+class MetaSite(TensorSite):
+    """Tensors without data give no bits, but their products take the card's time."""
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        self.arithmetic.price(
+            *(np.broadcast_to(array(torch.zeros((), dtype=x.dtype, device="cpu")), x.shape) for x in (a, b))
+        )
+        return a.float() @ b.float()
+
+    def with_bias(self, a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+        return self.matmul(a, b)
+
+    def add(self, product: Tensor, b: Tensor) -> Tensor:
+        return product
+
+    def scaled(self, product: Tensor, factor: Tensor | float) -> Tensor:
+        return product

@@ -60,6 +60,11 @@ def _product(device: MatrixDevice) -> list[str]:
     return [*(f"torch.backends.cuda.matmul.{flag}" for flag in flags), f"y = {call}"]
 
 
+def _has_epilogue(call: OpCall, device: MatrixDevice) -> bool:
+    """Whether PyTorch's own call adds the bias to the sum."""
+    return "bias" in call.arguments and device.out_dtype == str(device.dtype).replace("tf32", "fp32")
+
+
 def _attention(call: OpCall, device: MatrixDevice) -> list[str]:
     if device.preset == "flash-attn":
         line = "flash_attn.flash_attn_func(q, k, v, softmax_scale={scale}, causal={causal})".format_map(call.spelled())
@@ -81,6 +86,13 @@ def code(call: OpCall, device: MatrixDevice) -> list[str]:
         plain = f"torch.{call.op.name}({', '.join(call.op.required)})"
         return [*casts, f"y = {_CALLS.get(call.op.name, plain).format_map(call.spelled())}"]
     lines = [] if device.scale_dtype else casts
+    if _has_epilogue(call, device):
+        return [
+            *lines,
+            f"bias = bias.to({_torch_type(device.out_dtype)})",
+            *_product(device)[:-1],
+            f"y = {_F}linear(x, w, bias)",
+        ]
     if geometry.factors != ("a", "b"):
         left, right = geometry.factors
         lines.append(f"a, b = {left}, {right}{'.T' * (call.inputs[right].axes == 'nk')}")
@@ -98,6 +110,8 @@ def caveat(call: OpCall, device: MatrixDevice) -> str | None:
         )
     if is_integer(device) and (device.dtype != "int8" or device.clamp):
         return "PyTorch multiplies only int8, and its sums wrap."
-    if call.geometry.factors and call.addends():
+    if device.dtype == TF32X3:
+        return "The scores are for CUTLASS's OpMultiplyAddFastF32. Triton adds the three products in another order."
+    if call.geometry.factors and call.addends() and not _has_epilogue(call, device):
         return "These lines add after the product's rounding, where the scores are for a kernel that adds before it."
     return None

@@ -29,6 +29,8 @@ def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
         elif element_format(split_pair(name)[0]).storage.itemsize == 1:
             promotions = each("promote_every", (None,) if name in scaled else (None, 128))
             extras = crossed(each("out_dtype", ("bf16", "fp32")), promotions)
+        elif name == "tf32" and device._chip.vendor == "NVIDIA":  # the snippet's cuBLAS rounds, where the unit cuts
+            extras = [{"input_rounding": "nearest_away"}]
         else:
             extras = [{}]
         changes += crossed([{"dtype": name}], extras)

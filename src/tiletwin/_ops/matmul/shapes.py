@@ -54,8 +54,15 @@ class Shapes:
         return np.ascontiguousarray(result).reshape(self.result)
 
 
-@functools.lru_cache(maxsize=1024)
 def matmul_shapes(a: Shape, b: Shape) -> Shapes:
+    shapes = shapes_of_any_size(a, b)
+    require_size(shapes.result, "The result")
+    return shapes
+
+
+@functools.lru_cache(maxsize=1024)
+def shapes_of_any_size(a: Shape, b: Shape) -> Shapes:
+    """For a product that is only described or priced."""
     if not a or not b:
         raise InputError(f"matmul needs at least one axis in each operand, but the shapes are {a} and {b}.")
     m, k = (1, *a)[-2:]
@@ -68,7 +75,6 @@ def matmul_shapes(a: Shape, b: Shape) -> Shapes:
     except ValueError:
         raise InputError(f"Shapes {a} and {b} do not fit: their batch axes cannot be broadcast.") from None
     result = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
-    require_size(result, "The result")
     b_batch = (1,) * (len(batch) - len(b[:-2])) + b[:-2]
     order = sorted(range(len(batch)), key=lambda axis: b_batch[axis] == 1)
     return Shapes(result, batch, tuple(order), math.prod(b_batch), m, k, n)

@@ -9,7 +9,7 @@ from tiletwin._families.matrix.presets.pytorch.vector import SOURCE, tensor_form
 from tiletwin._families.matrix.schedule_settings import SCHEDULE
 from tiletwin._families.matrix.shader_cores import FMA, core_modes
 from tiletwin._formats.catalogue import FP16, TF32
-from tiletwin._ops.matmul.shapes import matmul_shapes
+from tiletwin._ops.matmul.shapes import shapes_of_any_size
 
 _PROMOTION = 128
 _RECORDER = "cuBLASLt's choice on a card, as Naci Cankaya recorded it, which another version may not make"
@@ -76,7 +76,7 @@ def choose(device: MatrixDevice, request: Request) -> Choice:
     if is_integer(device):
         return Choice({}, Evidence("document", SOURCE))
     left, right = (request.shape(key) for key in ("ab" if request.op == "matmul" else "xw"))
-    shapes = matmul_shapes(left, right if request.op == "matmul" else right[::-1])
+    shapes = shapes_of_any_size(left, right if request.op == "matmul" else right[::-1])
     settings = _formats(device, request, by_vector=len(right) == 1)
     if request.get("c") is not None:
         settings["c_after_sum"] = True
