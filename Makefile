@@ -5,7 +5,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 BENCHMARKS := matmul more_chips cuda_kernels tensix shapes whole_models fitting timing sparse_core
 
-.PHONY: demo test test-slow lint bench
+.PHONY: gpu demo test test-slow lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/tiletwin demo
@@ -24,12 +24,19 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-llama
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
+gpu: $(VENV)/.installed-gpu
+	$(BIN)/tiletwin verify --target torch --output card.npz
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
+
+$(VENV)/.installed-gpu: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[torch,cuda]"
+	touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"

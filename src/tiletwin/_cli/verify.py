@@ -13,7 +13,8 @@ from tiletwin._cli.probe import TARGET_HELP, Accumulate, Dtype, Instruction
 def verify(
     target: Annotated[str, typer.Option("--target", "-t", metavar="TARGET", help=TARGET_HELP)],
     device: Annotated[
-        str | None, typer.Option("--device", "-d", metavar="DEVICE", help="The model. For cuda, the card's own chip.")
+        str | None,
+        typer.Option("--device", "-d", metavar="DEVICE", help="The model. For cuda and torch, the card's own."),
     ] = None,
     dtype: Dtype = None,
     accumulate: Accumulate = None,
@@ -25,7 +26,7 @@ def verify(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run edge cases on a target and on its model, and compare the bits."""
+    """Run edge cases on a target and on its model, and compare the bits. --target torch checks a whole card."""
     from tiletwin._cli.calls import device_data
     from tiletwin._probing.verify import verify as run_cases
 

@@ -1,5 +1,6 @@
 """`tiletwin.verify`: runs seeded edge cases on a target and on its model, and compares the bits."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,9 +18,10 @@ from tiletwin._files.atomic import require_writable
 from tiletwin._probing.dots import Dot, Example, Formats, Multiply, checked_call
 from tiletwin._probing.samples import carrying, lowest, numbers, operands, safe_top, with_specials
 from tiletwin._probing.targets.base import Call, Target, emulation
-from tiletwin._probing.targets.captures import write_calls
+from tiletwin._probing.targets.captures import holds_whole_card, write_calls
 from tiletwin._probing.targets.lookup import formats_of, gpu_device, open_target
 from tiletwin._records import Record
+from tiletwin._scoring.compare import differing
 from tiletwin._tables import Block, Table
 
 _SIDE = 32
@@ -33,6 +35,8 @@ class CaseOutcome(Record):
     mismatches: int
     examples: tuple[Example, ...]
     """The first mismatches."""
+    remark: str = ""
+    """For a whole card: the schedule that was found, the first mismatch, or why nothing was compared."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,16 @@ class Verification(Record):
 
     def _tables(self) -> list[Block]:
         compared, mismatches = self.compared, self.mismatches
+        columns, unchecked = 3 + any(x.remark for x in self.cases), sum(not x.compared for x in self.cases)
         examples = [f"{x.case}\n{indent(str(example), '  ')}" for x in self.cases for example in x.examples]
         return [
             Table(None, [("target", self.target), ("device", self.device), ("evidence", self.device.evidence)]),
-            Table(("case", "results", "mismatches"), [(x.case, x.compared, x.mismatches) for x in self.cases]),
+            Table(
+                ("case", "results", "mismatches", "remark")[:columns],
+                [(x.case, x.compared, x.mismatches, x.remark)[:columns] for x in self.cases],
+            ),
             f"{mismatches} of {compared} results differ." if mismatches else f"All {compared} results match.",
+            *[f"{unchecked} of the cases could not be checked."] * bool(unchecked),
             *examples[: self._shown],
         ]
 
@@ -140,7 +149,7 @@ def compare(calls: list[Call], formats: Formats, model: Device, most_examples: i
     for case, a, b, c, d in calls:
         assert d is not None
         expected = checked_call(emulation(model), a, b, c)
-        differs = ((d != expected) | (np.signbit(d) != np.signbit(expected))) & ~(np.isnan(d) & np.isnan(expected))
+        differs = differing(expected, d)
         before = outcomes.get(case, CaseOutcome(case, 0, 0, ()))
         examples = [
             Example.of(
@@ -155,6 +164,14 @@ def compare(calls: list[Call], formats: Formats, model: Device, most_examples: i
             case, before.compared + d.size, before.mismatches + int(differs.sum()), (*before.examples, *examples)
         )
     return list(outcomes.values())
+
+
+def _is_whole_card(target: str, device: DeviceLike | None) -> bool:
+    """A model without PyTorch's preset is one of a matmul alone."""
+    if target.lower().endswith(".npz"):
+        return holds_whole_card(Path(target))
+    is_torch = target.lower().partition(":")[0] == "torch"
+    return is_torch and (device is None or lookup.device(device).settings.get("preset") == "pytorch")
 
 
 def verify(
@@ -175,6 +192,9 @@ def verify(
     `dtype`, `accumulate` and `instruction` default to the model's, and then to fp16 into fp32. `seed` chooses the
     cases' values, `show` is how many mismatches of each kind of case are kept, and `output` is a .npz file in which to
     save the target's results.
+
+    "torch" with none of `dtype`, `accumulate` and `instruction`, and with no `device` or one with preset=pytorch,
+    checks a whole card: every instruction, PyTorch's calls and a small model. cuBLAS's schedules go beside `output`.
     """
     if min(seed, show) < 0:
         raise InputError(f"seed and show must not be negative, not {seed} and {show}.")
@@ -182,6 +202,11 @@ def verify(
         if Path(output).suffix.lower() != ".npz":
             raise InputError(f"A capture's name must end in .npz, and {output} does not.")
         require_writable(Path(output), [Path(target)] if isinstance(target, str | os.PathLike) else [])
+    name = os.fspath(target).strip() if isinstance(target, str | os.PathLike) else ""
+    if not (dtype or accumulate or instruction) and _is_whole_card(name, device):
+        frontend = importlib.import_module("tiletwin.torch._card.verify")  # it builds on this module
+        found: Verification = frontend.verify_card(name, device, seed, None if output is None else Path(output))
+        return found
     opened, model = target_and_model(target, device, dtype, accumulate, instruction)
     calls = capture(opened, seed, mode_of(model).rule.is_partly_known)
     if output is not None:

@@ -16,6 +16,8 @@ from tiletwin._probing.dots import Formats
 from tiletwin._probing.targets.base import Call, Target
 
 FORMAT_VERSION = 1
+LIBRARY_KEY = "checks"
+"""Only the capture of a whole card has it."""
 _LARGEST_CONTENTS = 2**29
 
 
@@ -35,14 +37,30 @@ def write_calls(path: Path, calls: Sequence[Call], formats: Formats, target: Tar
         np.savez_compressed(stream, **data)
 
 
-def _contents(path: Path) -> dict[str, Array]:
+def holds_whole_card(path: Path) -> bool:
+    """What cannot be read is left to `recorded_target`, which says why."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return f"{LIBRARY_KEY}.npy" in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def read_archive(path: Path, newest: int) -> dict[str, Array]:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > _LARGEST_CONTENTS:
             raise InputError(f"{path} holds more than the {_LARGEST_CONTENTS >> 20} MiB that a capture may.")
     with np.load(path) as arrays:
         data = dict(arrays)
-    if (version := int(data["format_version"])) > FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {version}, and this tiletwin reads {FORMAT_VERSION}. Upgrade it.")
+    if (version := int(data["format_version"])) > newest:
+        raise InputError(f"{path} has format_version {version}, and this tiletwin reads {newest}. Upgrade it.")
+    return data
+
+
+def _contents(path: Path) -> dict[str, Array]:
+    data = read_archive(path, FORMAT_VERSION)
+    if LIBRARY_KEY in data:
+        raise InputError(f"{path} is a capture of a whole card. Replay it with tiletwin verify --target {path}.")
     if "d" not in data:
         raise InputError(f"{path} holds inputs but no results. Run run.py on the card, and use its results.npz.")
     return data

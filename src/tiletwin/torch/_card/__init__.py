@@ -1,0 +1,1 @@
+"""`tiletwin verify --target torch`: holds a whole card, with PyTorch on it, against the model of that card."""
