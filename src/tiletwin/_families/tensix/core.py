@@ -21,6 +21,15 @@ from tiletwin._units.tensix.eltwise import eltwise, largest
 from tiletwin._units.tensix.mvmul import Schedule, multiply
 
 
+def _staggered(rows: Array) -> Array:
+    """Rows that lie a multiple of 2 KiB apart compete for the same cache lines, which makes transposing them slow."""
+    if rows.strides[0] % 2048:
+        return rows
+    apart = np.empty((len(rows), rows.shape[1] + FACE), rows.dtype)[:, :-FACE]
+    apart[...] = rows
+    return apart
+
+
 class TensixCore(Core):
     def __init__(self, device: TensixDevice) -> None:
         self.tensix = tensix = Tensix(device)
@@ -88,7 +97,7 @@ class TensixCore(Core):
 
     def sum(self, x: Array, axis: int, scaler: Array, extra: Array | None = None) -> Array:
         """The data lies across the lanes, against one row that is filled with the scaler."""
-        data = x if axis == 0 else x.T
+        data = x if axis == 0 else _staggered(x).T
         length, width = data.shape
         depth = (ceil_div(length, TILE) + (extra is not None)) * TILE
         panels = np.zeros(
