@@ -98,4 +98,4 @@ def test_other_ops_and_tools():
             refused()
     assert tw.diagnose("matmul", a, b, observed=a @ b, device=device).verdict == "exact"
     assert tw.diagnose("matmul", a, b, observed=a @ b + np.eye(9, 35), device=device).verdict == "fault"
-    assert "torch._int_mm" in tw.tune("matmul", a, b, device="rdna3:dtype=int8", gate="max_abs<=0").code
+    assert "torch._int_mm" in tw.tune("matmul", a, b, device=device, gate="max_abs<=0").code

@@ -20,7 +20,16 @@ def awkward_operands(formats, k, flavour, seed=0):
     return [awkward(rng, shape, fmt, flavour) for shape, fmt in zip(shapes, vars(formats).values(), strict=True)]
 
 
-@pytest.mark.parametrize("text", built_in_modes())
+def like_another(text):
+    """These differ from a mode that is probed anyway only in their length, order or input format."""
+    return (
+        any(part in text for part in ("amx.k8", "amx.k16", "bfdot", "wave_size", "tpu-v6e")) and "e4m3/e4m3" not in text
+    )
+
+
+@pytest.mark.parametrize(
+    "text", [pytest.param(x, marks=[pytest.mark.slow] * like_another(x)) for x in built_in_modes()]
+)
 def test_recovers_every_built_in_mode(text):
     device = tw.device(text)
     found = tw.probe(lambda a, b, c: tw.matmul(a, b, c, device), dtype=device.dtype, accumulate=device.accumulate)

@@ -144,8 +144,8 @@ def matmul(
     `threads` defaults to every core, and `client` is a Dask client to run on instead. `progress` is called with the
     fraction done.
 
-    The result is float32 (float64 for fp64) and holds the device's exact values, with its own infinities,
-    NaN and signs of zero. It is a torch tensor if an input is. Inputs are never modified.
+    The result is float32 (float64 for fp64, int32 for integers) and holds the device's exact values, with its own
+    infinities, NaN and signs of zero. It is a torch tensor if an input is. Inputs are never modified.
     """
     optional = {"c": c, "scale_a": scale_a, "scale_b": scale_b}
     arguments: dict[str, Any] = {"a": as_array(a, "a"), "b": b if isinstance(b, Prepared) else as_array(b, "b")}

@@ -50,7 +50,7 @@ def _tensor_cores(device: MatrixDevice) -> GemmArithmetic:
     elements = [element_format(name) for name in split_pair(full.dtype)]
     widest = max(elements, key=lambda element: element.storage.itemsize)
     size: float = widest.storage.itemsize
-    out_bytes = find_format(device.out_dtype).storage.itemsize if device.out_dtype else max(int(size), 2)
+    out_bytes = element_format(device.out_dtype).storage.itemsize if device.out_dtype else max(int(size), 2)
     model, kind = (GEMM_8, "fp8") if size == 1 and "int" not in widest.name else (GEMM_16, widest.name)
     if full.scale_block and all(element.name == "e2m1" for element in elements):
         model, kind, size = GEMM_4, "fp4", 0.5
