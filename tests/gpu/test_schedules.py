@@ -174,6 +174,12 @@ def test_libraries_cast_and_add_c_in_their_own_ways(preset):
     assert_same_bits(tw.matmul(A, B, device="t4", preset=preset, **flags), fma_chain(A, B))
 
 
+def test_pytorchs_bias_has_the_operands_format_and_joins_the_sum_before_its_rounding():
+    expected, device = bf16(tw.matmul(A, B, device="a100:dtype=bf16") + bf16(C[0])), "a100:preset=pytorch,dtype=bf16"
+    assert_same_bits(tw.linear(A, B.T, C[0], device=device), expected)
+    assert_same_bits(tw.matmul(A, B, C[0], device), expected)
+
+
 def test_pytorch_takes_a_recorded_choice_or_says_what_it_assumed():
     def resolved(chip, m, k, n, **flags):
         x, w = (np.broadcast_to(ml_dtypes.bfloat16(0), (rows, k)) for rows in (m, n))

@@ -119,6 +119,17 @@ def test_attention_with_dropout(backward_inside):
     torch.testing.assert_close((weights, gradients), (expected, torch.autograd.grad(expected, (q, k), grad)))
 
 
+def test_functorch_differentiates_attention_and_rms_norm():
+    def loss(q):
+        return F.rms_norm(F.scaled_dot_product_attention(q, q, q), (16,)).sin().sum()
+
+    q = rand(1, 2, 8, 16)
+    with tw.torch.emulate("a100") as run:
+        gradient = torch.func.grad(loss)(q)
+    torch.testing.assert_close(gradient, torch.func.grad(loss)(q), rtol=1e-3, atol=1e-4)
+    assert "attention_backward" in run.ops["device"]
+
+
 class Block(nn.Module):
     def __init__(self, **checkpointing):
         super().__init__()
@@ -171,6 +182,16 @@ def test_small_steps_reach_the_master_weights(step):
         step(weight)
     torch.testing.assert_close(weight, expected, rtol=0, atol=4e-6)
     assert ["the host updates the master weights"] in run.report().rejected.values()
+
+
+def test_attention_takes_the_same_time_with_data_or_without():
+    def seconds(q):
+        with tw.torch.emulate("a100") as run:
+            F.scaled_dot_product_attention(q, q, q)
+        return run.report().matmul_time.seconds
+
+    q = rand(2, 2, 16, 64, dtype=torch.bfloat16)
+    assert seconds(q) == seconds(q.to("meta")) > 0
 
 
 def test_a_model_on_the_meta_device_is_priced():

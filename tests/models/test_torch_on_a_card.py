@@ -81,6 +81,7 @@ def test_autocast_follows_cudas_lists(mode):
     layer, x = nn.Linear(64, 32), rand(4, 64)
     with mode(), tw.torch.emulate("a100"), torch.autocast("cuda"):
         y = layer(x)
+        assert torch.is_autocast_enabled("cuda")
         wide = (
             y.softmax(-1),
             y.exp(),
@@ -95,7 +96,7 @@ def test_autocast_follows_cudas_lists(mode):
             plain = layer(x)
     assert [{z.dtype for z in group} for group in ((*wide, plain), narrow)] == [{torch.float32}, {torch.float16}]
     same(y, tw.linear(x.half(), layer.weight.half(), layer.bias.half(), device=A100))
-    assert not torch.is_autocast_enabled("cpu")
+    assert not any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
 def test_vector_ops_reach_atens_kernels():

@@ -3,11 +3,18 @@
 import numpy as np
 
 from tiletwin._ops.definitions.attention import scale_of, weighed
-from tiletwin.torch._unit import Tensor, TensorSite, array, tensor
+from tiletwin.torch._unit import Tensor, TensorSite, array, placeholder, tensor
 
 
 def _by_head(shared: Tensor, q: Tensor) -> Tensor:
     return shared.repeat_interleave(q.shape[1] // shared.shape[1], 1)
+
+
+def _price(unit: TensorSite, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """The time of a kernel's two products counts among the matmuls'."""
+    *heads, queries, size = q.shape
+    for m, depth, n in ((queries, size, k.shape[2]), (queries, *v.shape[2:])):
+        unit.unrounded(q).arithmetic.price(placeholder(q, (*heads, m, depth)), placeholder(q, (*heads, depth, n)))
 
 
 def forward(
@@ -15,13 +22,15 @@ def forward(
 ) -> Tensor:
     """`kept` is dropout's factor on each weight."""
     if q.is_meta:
-        return unit.matmul(unit.matmul(q, _by_head(k, q).mT).to(v.dtype), _by_head(v, q))
+        _price(unit, q, k, v)
+        return q.new_empty((*q.shape[:-1], v.shape[-1]))
     site, (*operands, factors) = unit.arithmetic, (x if x is None else array(x) for x in (q, k, v, mask, kept))
     if mask is not None and site.is_library and not unit.is_native:
         site = site.given(mask_padding="hidden")  # a port to ttnn has to pad the mask so
     if kept is not None:
         site.mark_approximate("dropout's random numbers are the CPU's")
     elif site.has_kernel("attention", *operands, causal=causal, scale=scale):
+        _price(unit, q, k, v)
         result = tensor(site.run("attention", *operands, causal=causal, scale=scale))
         # PyTorch promises zeros for a query that sees no key, and ttnn's kernel does not.
         return result if mask is None else result.masked_fill(mask.isneginf().all(-1, keepdim=True), 0)

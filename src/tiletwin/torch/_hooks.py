@@ -70,6 +70,26 @@ def _autocast(
     original(self, device_type, dtype, *args, **kwargs)
 
 
+def _enter_autocast(original: Callable[..., Any], run: "Run", self: Any) -> Any:
+    """Code that asks whether CUDA's autocast is on gets the same answer."""
+    entered = original(self)
+    if run._is_native and self.device == "cpu":
+        self._cuda_before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        _set_cuda_autocast(self._enabled, self.fast_dtype if self._enabled else self._cuda_before[1])
+    return entered
+
+
+def _exit_autocast(original: Callable[..., Any], run: "Run", self: Any, *error: object) -> Any:
+    if before := vars(self).pop("_cuda_before", None):
+        _set_cuda_autocast(*before)
+    return original(self, *error)
+
+
+def _set_cuda_autocast(is_enabled: bool, dtype: object) -> None:
+    torch.set_autocast_enabled("cuda", is_enabled)
+    torch.set_autocast_dtype("cuda", dtype)
+
+
 def _higher_order(original: Callable[..., Any], run: "Run", op: Any, *args: Any, **kwargs: Any) -> Any:
     has_plain_form = torch._C.DispatchKey.CompositeExplicitAutograd in op.py_kernels
     return run_plainly(run, op, args, kwargs) if has_plain_form else original(op, *args, **kwargs)
@@ -100,6 +120,8 @@ def _install(stack: ExitStack) -> None:
     torch.backends.mkldnn.enabled = False
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     stack.enter_context(_patch(torch.autocast, "__init__", _autocast))
+    stack.enter_context(_patch(torch.autocast, "__enter__", _enter_autocast))
+    stack.enter_context(_patch(torch.autocast, "__exit__", _exit_autocast))
     stack.enter_context(_patch(torch._ops.HigherOrderOperator, "__call__", _higher_order))
     stack.enter_context(_patch(torch.utils.checkpoint.CheckpointFunction, "forward", _checkpoint))
     stack.enter_context(_patch(torch.utils.checkpoint._CheckpointFrame, "__init__", _checkpoint))

@@ -54,10 +54,16 @@ def _addcmul(unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, value: float = 1
     return tensor(unit.arithmetic.run("fma", *_operands(a, b, c)))
 
 
+def _cast(x: Tensor, dtype: Any) -> Tensor:
+    if dtype and not dtype.is_floating_point:
+        raise RejectedError("a sum in whole numbers has no rounding to predict")
+    return torch.atleast_1d(x.to(dtype or x.dtype))
+
+
 def _pool(op: str) -> Callable[..., Tensor]:
     def run(unit: TensorSite, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False, dtype: Any = None) -> Tensor:
         site, is_widened = unit.arithmetic, unit.is_native and dtype == torch.float32 and x.element_size() == 2
-        x = torch.atleast_1d(x if is_widened and x.is_floating_point() else x.to(dtype or x.dtype))
+        x = _cast(x, None if is_widened else dtype)
         # The order of a sum follows the tensor's order in memory.
         order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
         axes = tuple(sorted(order.index(axis % x.ndim) for axis in dim or range(x.ndim)))
@@ -73,7 +79,7 @@ def _pool(op: str) -> Callable[..., Tensor]:
 
 def _along_axis(op: str) -> Callable[..., Tensor]:
     def run(unit: TensorSite, x: Tensor, dim: int, half_to_float: object = None, *, dtype: Any = None) -> Tensor:
-        return tensor(unit.arithmetic.run(op, array(torch.atleast_1d(x.to(dtype or x.dtype))), axis=dim))
+        return tensor(unit.arithmetic.run(op, array(_cast(x, dtype)), axis=dim))
 
     return run
 

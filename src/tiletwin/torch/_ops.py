@@ -59,7 +59,7 @@ _PRODUCTS = re.compile(
     r"|linalg_(?!vector_norm|cross|_powsum|check_errors)|solve|cholesky|geqrf|ormqr"
 )
 _ROUNDS_NOTHING = re.compile(
-    r"(new_|_to_|to_|_unsafe_)?(copy|clone|cat|stack|empty|zero|ones|full|fill|scalar_tensor|lift|detach|alias|set|resize"
+    r"(new_|_?to_|_?unsafe_)?(copy|clone|cat|stack|empty|zero|ones|full|fill|scalar_tensor|lift|detach|alias|set|resize"
     r"|index(?!_add|_reduce)|gather|scatter(?!_add|_reduce)|embedding$|masked_|where|tril|triu|flip|roll|repeat|take|sort|topk"
     r"|max|min|amin|clamp|hardtanh|threshold|sign|sgn|floor$|ceil|trunc|round|nan_to_num|constant_pad|.*_pad\dd$|im2col"
     r"|pixel_|split|unbind|(slice|select|diagonal)_|upsample_nearest\dd$|_?unique)"

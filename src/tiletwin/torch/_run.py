@@ -35,6 +35,7 @@ from tiletwin.torch._updates import Updates
 
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
+_NOT_PLAIN = "complex, sparse and nested tensors are not modelled"
 _WORTH_SHARING = 1 << 20
 """Elements. A smaller op gains less from PyTorch's threads than their spinning costs the next matmul."""
 
@@ -130,7 +131,7 @@ class Run:
     def _site_for(self, op: str, tensors: list[Tensor], writes: bool = False) -> TensorSite | None:
         """The one decision on an op that the device has: where it runs, or None if it has no rounding to predict."""
         if not all(map(_is_plain, tensors)):
-            raise RejectedError("complex, sparse and nested tensors are not modelled")
+            raise RejectedError(_NOT_PLAIN)
         is_meta, is_product = any(x.is_meta for x in tensors), op in MATRIX_OPS
         if any(not x.numel() for x in tensors) or (is_meta and not is_product):
             return None
@@ -223,6 +224,8 @@ class Run:
             return None
         approximations = ledger.approximations
         try:
+            if any(isinstance(x, complex) for x in (*args, *kwargs.values())):
+                raise RejectedError(_NOT_PLAIN)
             if self._is_native and op not in MATRIX_OPS and not any(x.is_floating_point() for x in tensors):
                 args = _as_floats(args, blank().dtype)
                 tensors = tensors_in(args, kwargs)

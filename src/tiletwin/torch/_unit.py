@@ -34,6 +34,11 @@ def tensor(x: Array) -> Tensor:
     return torch.from_numpy(widen(np.asarray(x)))
 
 
+def placeholder(like: Tensor, shape: tuple[int, ...]) -> Array:
+    """An array of this shape and the tensor's type that takes no memory."""
+    return np.broadcast_to(array(torch.zeros((), dtype=like.dtype, device="cpu")), shape)
+
+
 def tensors_in(*trees: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
@@ -93,9 +98,7 @@ class MetaSite(TensorSite):
     """Tensors without data give no bits, but their products take the card's time."""
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        self.arithmetic.price(
-            *(np.broadcast_to(array(torch.zeros((), dtype=x.dtype, device="cpu")), x.shape) for x in (a, b))
-        )
+        self.arithmetic.price(placeholder(a, a.shape), placeholder(b, b.shape))
         return a.float() @ b.float()
 
     def with_bias(self, a: Tensor, b: Tensor, bias: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -84,8 +85,9 @@ def attention(
     """What no fused kernel could take, on a card or here, runs as PyTorch's own steps. They also refuse a bad call."""
     is_fused = enabled_backends() != ["math"] and _has_fused_shapes(q, k, v, attn_mask, enable_gqa)
     is_sound = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None)
-    if not (is_fused and is_sound and run._takes("attention", [q, k, v])):
-        with sdpa_kernel([SDPBackend.MATH, *[SDPBackend.FLASH_ATTENTION] * is_fused]):
+    is_plain = is_sound and not torch._C._are_functorch_transforms_active()
+    if not (is_fused and is_plain and run._takes("attention", [q, k, v])):
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]) if is_fused else nullcontext():
             return SDPA(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     with _disable_current_modes():
         if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -100,7 +102,8 @@ def attention(
 def rms_norm(run: "Run", x: Tensor, shape: list[int], weight: Tensor = None, eps: float | None = None) -> Tensor:
     """On a card too, a weight of another dtype makes PyTorch take the steps."""
     arguments, whole = (x, shape, weight, eps), run._ops.get("rms_norm")
-    if whole is None or (run._is_native and weight is not None and weight.dtype != x.dtype):
+    is_mixed = run._is_native and weight is not None and weight.dtype != x.dtype
+    if whole is None or is_mixed or torch._C._are_functorch_transforms_active():
         return _RMS_NORM(*arguments)
     with _disable_current_modes():
         result = _RMS_NORM(*arguments)  # autograd keeps this one's steps, and the device gives the values

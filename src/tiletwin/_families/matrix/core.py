@@ -7,7 +7,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
-from tiletwin._families.matrix.device import MatrixDevice, element_format
+from tiletwin._families.matrix.device import MatrixDevice, addend_format, element_format
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import FP32, FP64, find_format
 from tiletwin._formats.tile_formats import TILE
@@ -32,7 +32,8 @@ class IeeeCore(Core):
 
     def store(self, x: Array, role: Role, stage: str) -> Array:
         if role in ("constant", "bias"):
-            return rounding(self.exact, stage, x, lambda x: cast(x, self.arithmetic))
+            own = addend_format(self.device) if role == "bias" else self.arithmetic
+            return rounding(self.exact, stage, x, lambda x: cast(x, own))
         fmt, mode = self.inputs[role != "first"], self.device.input_rounding or "nearest"
         return rounding(self.exact, stage, x, lambda x: cast(x, fmt, mode, bool(self.device.saturate)))
 

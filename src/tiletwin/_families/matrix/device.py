@@ -171,6 +171,12 @@ def _inputs(device: MatrixDevice) -> Pair | None:
     return element_format(a), element_format(b)
 
 
+def addend_format(device: MatrixDevice) -> Format:
+    """Of what an epilogue adds. PyTorch's bias is a tensor of the operands' type."""
+    own = ("fp64", "bf16", "fp16") if device.preset == "pytorch" else ("fp64",)
+    return find_format(device.dtype if device.dtype in own else "fp32")
+
+
 def has_unit_for(device: MatrixDevice, fmt: Format) -> bool:
     return any(fmt in mode.inputs for mode in device._chip.modes)
 

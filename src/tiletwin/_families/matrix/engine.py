@@ -14,7 +14,7 @@ from tiletwin._arrays import Array, padded
 from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError
-from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, mode_of
+from tiletwin._families.matrix.device import TF32X3, MatrixDevice, addend_format, element_format, mode_of
 from tiletwin._families.matrix.schedules import GAP, KOrder, gathered, merged, slices_of
 from tiletwin._formats.blocks import BLOCK_FORMATS, holds_scales, quantize, spread
 from tiletwin._formats.cast import cast, widen
@@ -45,7 +45,6 @@ class MatrixEngine(Engine):
             exact_round=covers(exact, "accumulate.round"),
         )
         self.unit = replace(self.first_unit, c_format=self.first_unit.accumulate)
-        self.is_fp64 = self.unit.accumulate == FP64
         self.rounding = device.input_rounding or "nearest"
         self.output = find_format(device.out_dtype)
         self.depth_step = self.unit.k
@@ -151,7 +150,7 @@ class MatrixEngine(Engine):
                 total = part
             assert total is not None
             if last is not None:
-                addend = rounding(self.exact, "input.c", last, lambda x: cast(x, FP64 if self.is_fp64 else FP32))
+                addend = rounding(self.exact, "input.c", last, lambda x: cast(x, addend_format(device)))
                 total = note("accumulate.round", (total + addend).astype(self.sum_type))
         return total
 
