@@ -9,6 +9,7 @@ from . import (
     testing as testing,
     tiles as tiles,
     torch as torch,
+    triton as triton,
 )
 from ._analysis.diagnose.verdict import Diagnosis as Diagnosis, diagnose as diagnose
 from ._analysis.explain.attribution import Explanation as Explanation, explain as explain

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import ClassVar, Self
 
+from tiletwin._devices.card import GpuCard
 from tiletwin._devices.evidence import COUNTERFACTUAL, Evidence, weakest
 from tiletwin._devices.presets import Preset, find_preset
 from tiletwin._devices.settings import Reader, Setting, spell
@@ -78,6 +79,11 @@ class Device(ABC):
     def _preset(self) -> Preset | None:
         name = getattr(self, "preset", None)
         return find_preset(self._family, name) if name else None
+
+    @property
+    def _card(self) -> GpuCard | None:
+        """None if it is no NVIDIA or AMD GPU."""
+        return None
 
     @property
     def _cuda_threads(self) -> int | None:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from tiletwin._devices.card import GpuCard
 from tiletwin._devices.counterfactuals import read_stages
 from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.presets import preset_setting
@@ -103,6 +104,15 @@ class MatrixDevice(KernelSettings, ScheduleSettings):
     out_dtype: str | None = setting(_sum_format, "The format that the result is rounded to.")
     output_rounding: Rounding | None = setting(find_rounding, "How it is rounded, if not to nearest.")
     exact: str | None = setting(read_stages, "Rounding stages to switch off, such as function+output, or all.")
+
+    @property
+    def _card(self) -> GpuCard | None:
+        own = self._chip.product(self.name)
+        gfx = next((x.name for x in (own, *self._chip.catalogue) if x.name.startswith("gfx")), None)
+        if not own.capability or not (gfx or self._chip.vendor == "NVIDIA"):
+            return None
+        name = own.also[0] if own.also else (own.stands_for or own.name).upper()
+        return GpuCard(f"{self._chip.vendor} {name}", own.capability, gfx, own.sms, own.threads_per_sm)
 
     @property
     def _cuda_threads(self) -> int | None:

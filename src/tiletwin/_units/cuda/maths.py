@@ -25,6 +25,8 @@ _EXP_SQUEEZE, _EXP_LOG2_E_REST = _floats(0x3BBB989D, 0x32A57060)
 _LOG = _floats(
     *(0xBE055027, 0x3E1039F6, 0xBDF8CDCC, 0x3E0F2955, 0xBE2AD8B9, 0x3E4CED0B, 0xBE7FFF22, 0x3EAAAA78, 0xBF000000)
 )
+_LOG2 = _floats(0x3DC6B27F, 0xBE2C7F30, 0x3E2FCF2A, 0xBE374E43, 0x3E520BF4)
+_LOG2 += _floats(0xBE763C8B, 0x3E93BF99, 0xBEB8AA49, 0x3EF6384A, 0xBF38AA3B)
 _TANH = _floats(0x3C80F082, 0xBD563CAE, 0x3E085941, 0xBEAAA9ED, 0)
 _TANH_NEAR, _TANH_FLAT, _ERF_NEAR = _floats(0x3F19999A, 0x41102CB4, 0x3F8060FE)
 _ERF_INNER = _floats(0x38B1E96A, 0xBA574D20, 0x3BAAD5EA, 0xBCDC1BE7, 0x3DE718AF, 0xBEC093AC, 0x3E0375D3)
@@ -70,7 +72,16 @@ def exp2(x: Value) -> Value:
 def log(x: Value) -> Value:
     significand, exponent = _split(x, 0x3F2AAAAB)
     f = significand - 1
-    result = fma(exponent, LN_2, fma(f * _polynomial(f, _LOG), f, f))
+    return _logarithm_of(x, fma(exponent, LN_2, fma(f * _polynomial(f, _LOG), f, f)))
+
+
+def log2(x: Value) -> Value:
+    significand, exponent = _split(x, 0x3F3504F3)
+    f = significand - 1
+    return _logarithm_of(x, exponent + fma(f, LOG2_E, f * (f * _polynomial(f, _LOG2))))
+
+
+def _logarithm_of(x: Value, result: Value) -> Value:
     return where(x.equals(0), -np.inf, where((x > 0) & x.is_finite(), result, x * np.inf + np.inf))
 
 
@@ -159,7 +170,7 @@ def power(x: Value, y: Value) -> Value:
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{f"mufu.{f.__name__}": f for f in (mufu.ex2, mufu.lg2, mufu.rcp, mufu.rsqrt, mufu.sqrt, mufu.sin, mufu.cos)},
-    **{f.__name__: f for f in (exp, exp2, log, rsqrt, tanh, erf)},
+    **{f.__name__: f for f in (exp, exp2, log, log2, rsqrt, tanh, erf)},
     "sin": lambda x: _wave(x, 0),
     "cos": lambda x: _wave(x, 1),
     "pow": power,
