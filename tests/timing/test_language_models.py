@@ -100,3 +100,16 @@ def test_the_command_reads_a_file_or_its_folder(cli):
 def test_refusals_name_the_cause(changes, keywords, message):
     with pytest.raises(tw.TiletwinError, match=message):
         tw.estimate_model(LLAMA | changes, **{"device": "h100"} | keywords)
+
+
+def test_a_model_on_the_meta_device_is_priced():
+    torch = pytest.importorskip("torch")
+    with torch.device("meta"):
+        layer = torch.nn.Linear(8192, 65536, bias=False, dtype=torch.bfloat16)
+        x, a, b = (torch.empty(x, dtype=torch.bfloat16) for x in ((8, 8192, 8192), (64, 1, 1024), (64, 1024, 1024)))
+    with tw.torch.emulate("h100:dtype=bf16,out_dtype=bf16") as run:
+        assert layer(x).is_meta
+        torch.bmm(a, b)
+    shapes = {"m": 65536, "k": 8192, "n": 65536}, {"batch": 64, "m": 1, "k": 1024, "n": 1024}
+    expected = sum(tw.estimate("matmul", **shape, device="h100:dtype=bf16").seconds for shape in shapes)
+    assert (run.report().matmul_time.calls, run.report().matmul_time.seconds) == (2, pytest.approx(expected))
