@@ -28,7 +28,7 @@ def argument(value, device):
     if isinstance(value, list):
         return [argument(item, device) for item in value]
     if isinstance(value, str) and value.startswith("ttnn."):
-        return eval(value, {"ttnn": ttnn, "tensor": lambda recipe: argument(recipe, device)})
+        return eval(value, {"ttnn": ttnn, "make": ttnn_calls.tensor, "tensor": lambda recipe: argument(recipe, device)})
     if not isinstance(value, dict):
         return value
     layout = ttnn.ROW_MAJOR_LAYOUT if value.get("row_major") else ttnn.TILE_LAYOUT

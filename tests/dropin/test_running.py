@@ -118,3 +118,16 @@ def test_the_plugin_names_a_bad_device(tmp_path):
     outcome = run_pytest(tmp_path, "--tiletwin", "n15")
     assert outcome.returncode == pytest.ExitCode.USAGE_ERROR
     assert "Did you mean n150" in outcome.stderr
+
+
+@pytest.mark.slow
+def test_the_manuals_way_to_a_cause(cli):
+    """Each line that the page shows after a command is part of what that command prints."""
+    page = (Path(__file__).parents[2] / "docs/ttnn.md").read_text("utf-8").partition("## From a failing test")[2]
+    Path("test_mlp.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
+    steps = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)+)", page.replace("\\\n", ""), re.MULTILINE)
+    assert len(steps) == 6
+    for command, shown in steps:
+        program, *words = shlex.split(command)
+        printed = run_pytest(".", *words).stdout if program == "pytest" else cli(*words).out
+        assert [line for line in shown.splitlines() if line not in printed] == [], command

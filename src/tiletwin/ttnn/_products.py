@@ -22,7 +22,7 @@ from tiletwin.ttnn._movement import transpose
 from tiletwin.ttnn._refusals import require
 from tiletwin.ttnn._tensor import Tensor
 from tiletwin.ttnn._transfer import untilize
-from tiletwin.ttnn._types import FULL_TILE, TILE_LAYOUT, DataType, Tile, float32, shares_with_padding
+from tiletwin.ttnn._types import BLOCK_FORMATS, FULL_TILE, TILE_LAYOUT, DataType, Tile, float32, shares_with_padding
 
 __all__ = ["linear", "matmul"]
 
@@ -39,8 +39,17 @@ def _programmed(config: MatmulBlocks, a: Tensor, b: Tensor) -> dict[str, object]
     return {"in0_block_w": config.in0_block_w} | ({} if a.dtype is b.dtype is float32 else {"math_fidelity": "LoFi"})
 
 
-def _is_batched(x: Tensor) -> bool:
-    return math.prod(x.shape[:-2]) > 1
+def _is_one_matrix(x: Tensor) -> bool:
+    return x.shape.rank > 1 and math.prod(x.shape[:-2]) == 1
+
+
+def _is_row_for(weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the bias is one row of tiles, as wide as the weight."""
+    if bias is None or not _is_one_matrix(weight):
+        return False
+    return (
+        bias.shape[-1:] == weight.shape[-1:] and bias.padded_shape[-2:][0] == TILE and math.prod(bias.shape[:-2]) == 1
+    )
 
 
 @operation
@@ -65,7 +74,8 @@ def linear(
     require(a.layout is b.layout is TILE_LAYOUT, "Inputs to matmul must be tilized. Use TILE_LAYOUT.")
     require(a.shape and b.shape, "Both inputs to matmul need at least one axis.")
     require(not (core_grid and program_config), "matmul takes core_grid or program_config, and not both.")
-    a, b = transpose(a, -1, -2) if transpose_a else a, transpose(b, -1, -2) if transpose_b else b
+    a = transpose(a, -1, -2) if transpose_a else a
+    b = b._with(b._values.mT) if transpose_b and b.shape.rank > 1 else b
     require(  # ttnn's own words, which its users' tests look for
         a.shape[-1] == b.shape[-2:][0],
         f"The width of the first tensor must be equal to the height of the second tensor: {a.shape}, {b.shape}.",
@@ -79,22 +89,17 @@ def linear(
     elif not (program_config or core_grid or is_in_dram):
         label("the blocks that the host picks for tensors in L1 are not modelled. Give a core_grid or a program_config")
 
-    has_one_weight = b.shape.rank > 1 and not _is_batched(b)
-    takes_bias = bool(program_config or core_grid or is_in_dram) or (
-        a.is_sharded() and memory.buffer_type is BufferType.DRAM
+    kernel_takes_bias = (
+        program_config or core_grid or is_in_dram or (a.is_sharded() and memory.buffer_type is BufferType.DRAM)
     )
-    takes_bias &= has_one_weight and not isinstance(program_config, MatmulMultiCoreReuseProgramConfig)
-    inner_bias = None
-    if (
-        bias
-        and takes_bias
-        and not _is_batched(bias)
-        and bias.shape[-1:] == b.shape[-1:]
-        and bias.padded_shape[-2:][0] == TILE
-    ):
-        inner_bias, bias = bias, None
+    is_inside = (
+        kernel_takes_bias and _is_row_for(b, bias) and not isinstance(program_config, MatmulMultiCoreReuseProgramConfig)
+    )
+    inner_bias, bias = (bias, None) if is_inside else (None, bias)
 
     settings, inner = formats(a, b, dtype), None
+    if transpose_b and b.dtype in BLOCK_FORMATS:  # the unpacker transposes, so the blocks stay as they were stored
+        settings["exact"] = "input.b"
     if program_config:
         settings |= _programmed(program_config, a, b)
         inner = program_config.fused_activation
@@ -116,7 +121,7 @@ def _kernel(
 ) -> Tensor:
     dtype = DataType(settings["out_dtype"])
     name, is_fast, _ = read_activation(activation) if activation else (None, False, ())
-    is_fused = name in _FUSED and b.shape.rank > 1 and not _is_batched(b)
+    is_fused = name in _FUSED and _is_one_matrix(b)
     if bias or is_fused:
         settings |= {"weight_dtype": bias.dtype.value} if bias else {}
         settings |= {"fuse_activation": True, "fast_and_approximate_mode": is_fast} if is_fused else {}
