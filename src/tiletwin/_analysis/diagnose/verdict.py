@@ -7,7 +7,7 @@ import numpy as np
 
 from tiletwin._analysis.diagnose.dump import Dump, printing_of
 from tiletwin._analysis.diagnose.faults import find_fault
-from tiletwin._analysis.diagnose.location import Fault
+from tiletwin._analysis.diagnose.location import Fault, locate
 from tiletwin._analysis.diagnose.settings_search import Findings, SettingsSearch
 from tiletwin._analysis.variants import difference, worded
 from tiletwin._arrays import Array, as_array
@@ -128,13 +128,16 @@ def diagnose(
         raise InputError(f"observed has shape {given.shape}, but the result has shape {call.result_shape}.")
     with np.errstate(all="ignore"):
         values = widen(given).reshape(call.shape)
-        dump = Dump(values, printing_of(values))
+        is_integer = family_of(believed).diagnosing.accumulator(believed).is_integer
+        dump = Dump(values, None if is_integer else printing_of(values))
         if dump.printing and np.array_equal(
             call.run(believed), values
         ):  # short decimals in may give short decimals out
             dump = Dump(values, None)
         findings = SettingsSearch(call, dump, asked, progress).run()
         fault = None if findings.matches else find_fault(call, dump, findings, believed)
+        if is_integer and not (findings.matches or fault):  # nothing rounds there, so every difference is a fault
+            fault = locate(call, dump.differs(findings.prediction), None, None)
         summary = _summary(believed, findings, fault, dump)
 
     verdict: Verdict = "fault" if fault else "rounding"
