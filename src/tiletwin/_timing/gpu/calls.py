@@ -12,7 +12,7 @@ from tiletwin._timing import vector
 from tiletwin._timing.calibration import shipped
 from tiletwin._timing.gpu import attention
 from tiletwin._timing.gpu.gemm import GEMM_4, GEMM_8, GEMM_16, GEMM_32, GemmShape
-from tiletwin._timing.gpu.sheets import TIMED, GpuCard, card_of, product_card
+from tiletwin._timing.gpu.sheets import TIMED, RatedCard, card_of, product_card
 from tiletwin._timing.keywords import Keywords, extent
 from tiletwin._timing.model import CostModel, Job
 
@@ -37,7 +37,7 @@ class GemmArithmetic(NamedTuple):
 
 
 @functools.cache
-def _stand_in(like: str, model: CostModel) -> GpuCard:
+def _stand_in(like: str, model: CostModel) -> RatedCard:
     found = product_card(next(name for name in (like, *TIMED) if shipped().has(name, model)))
     assert found
     return found

@@ -14,7 +14,7 @@ TIMED = ("h100", "a100", "b200", "l40s", "v100")
 """In the order in which they stand in for a card whose usual one has no timings of a kernel."""
 
 
-class GpuCard(NamedTuple):
+class RatedCard(NamedTuple):
     name: str
     like: str
     """The timed card that is most like it."""
@@ -44,7 +44,7 @@ class GpuCard(NamedTuple):
         """Products a second."""
         return self.sms * self.hertz * self.rate(kind)
 
-    def power_beside(self, other: "GpuCard", kind: str) -> float:
+    def power_beside(self, other: "RatedCard", kind: str) -> float:
         """A product is taken to cost the same energy on both. The CUDA cores never reach the power limit."""
         if other is self or kind in ("fp32", "fp64") or kind not in other.fma_per_sm or not self.watts:
             return 1.0
@@ -58,30 +58,30 @@ def _listed() -> dict[str, Any]:
 
 
 @functools.cache
-def product_card(name: str) -> GpuCard | None:
+def product_card(name: str) -> RatedCard | None:
     for series in _listed()["series"]:
         if name in series["products"]:
             gigahertz, bandwidth, memory, l2, watts, *sms = series["products"][name]
             chip: Any = lookup.device(name)._chip
             figures = (bandwidth * 1e9, memory * 2**30, l2 * 2**20, watts, tuple(series.get("notes", ())))
             count = sms[0] if sms else chip.product(name).sms
-            return GpuCard(name, series["like"], count, gigahertz * 1e9, series["fma_per_sm"], *figures)
+            return RatedCard(name, series["like"], count, gigahertz * 1e9, series["fma_per_sm"], *figures)
     return None
 
 
-def _from_sheet(name: str, sheet: DataSheet, base: GpuCard | None) -> GpuCard:
+def _from_sheet(name: str, sheet: DataSheet, base: RatedCard | None) -> RatedCard:
     if base is None:
         missing = [key for key in ("sms", "clock_ghz", "dram_gb_per_s", "tflops") if not getattr(sheet, key)]
         if missing:
             raise DeviceError(f"{name} extends no card with a data sheet, so its [sheet] needs {', '.join(missing)}.")
-        base = GpuCard(name, "a100", 0, 0, {}, 0, 0, 0, 0)
+        base = RatedCard(name, "a100", 0, 0, {}, 0, 0, 0, 0)
     if sheet.like and sheet.like not in TIMED:
         raise DeviceError(f"{name}: like is {sheet.like}, which has no timings. Choices: {', '.join(TIMED)}.")
     sms, hertz = sheet.sms or base.sms, sheet.clock_ghz * 1e9 or base.hertz
     rates = {kind: tflops * 1e12 / (2 * sms * hertz) for kind, tflops in sheet.tflops}
     if both := rates.get("bf16") or rates.get("fp16"):
         rates = {"bf16": both, "fp16": both} | rates
-    card = GpuCard(
+    card = RatedCard(
         *(name, sheet.like or base.like, sms, hertz, base.fma_per_sm | rates),
         dram_bytes_per_second=sheet.dram_gb_per_s * 1e9 or base.dram_bytes_per_second,
         memory_bytes=sheet.memory_gb * 2**30 or base.memory_bytes,
@@ -97,7 +97,7 @@ def _from_sheet(name: str, sheet: DataSheet, base: GpuCard | None) -> GpuCard:
 
 
 @functools.lru_cache(maxsize=1024)
-def card_of(device: MatrixDevice) -> GpuCard:
+def card_of(device: MatrixDevice) -> RatedCard:
     product = device._chip.product(device.name)
     name = product.stands_for or product.name
     card = product_card(_listed()["assumed"].get(name, name))
