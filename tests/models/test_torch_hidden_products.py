@@ -91,6 +91,14 @@ def test_every_op_that_pytorch_counts_flops_for_is_taken_or_reported():
     assert [name for name in names if name not in _ops.MATRIX_OPS and not _ops.multiplies_matrices(name)] == []
 
 
+def test_a_tensor_subclass_is_emulated_in_the_ops_that_it_becomes():
+    rows, weight = rand(5, 40), rand(8, 40)
+    jagged = torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 2, 5]))
+    with torch.no_grad(), tw.torch.emulate(H100):
+        y = F.linear(jagged, weight)
+    same(y.values(), tw.matmul(rows, weight.T, device=H100))
+
+
 def test_int_mm():
     with tw.torch.emulate("a100") as run:
         y = torch._int_mm(INT8, INT8.T)

@@ -52,8 +52,13 @@ def _serial_if_small(tensors: list[Tensor]) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _is_wrapper(x: Tensor) -> bool:
+    """Whether it is of a subclass that dispatches for itself."""
+    return bool(torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python))
+
+
 def _is_plain(x: Tensor) -> bool:
-    return x.layout == torch.strided and not (x.is_complex() or x.is_nested or x.is_quantized)
+    return x.layout == torch.strided and not (x.is_complex() or x.is_nested or x.is_quantized or _is_wrapper(x))
 
 
 def _has_floats(*trees: object) -> bool:
@@ -77,6 +82,8 @@ class _Dispatch(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(func, torch._ops.HigherOrderOperator):  # one that has no plain form
             self._run._leave(func.name(), "the op is not modelled")
             return func(*args, **kwargs)
+        if types and any(map(_is_wrapper, tensors_in(args, kwargs))):
+            return NotImplemented  # it first turns the op into ops on plain tensors, which come here
         if func._can_decompose():  # such as linear, which arrives whole in inference mode
             with self:
                 return func.decompose(*args, **kwargs)

@@ -1,5 +1,7 @@
 """The product that PyTorch asks of cuBLAS, or of AMD's like of it. Which kernel answers is the library's secret."""
 
+from dataclasses import replace
+
 from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.presets import Choice
 from tiletwin._devices.request import Request
@@ -84,12 +86,14 @@ def choose(device: MatrixDevice, request: Request) -> Choice:
         return Choice(settings, Evidence("document", SOURCE))
 
     shape, card = (shapes.rows, shapes.k, shapes.n), device._chip.product(device.name)
+    size = f"{shapes.batches} of " * (shapes.batches > 1) + "x".join(map(str, shape))
     is_plain = shapes.batches == 1 and settings["dtype"] == "bf16" and request.get("bias") is request.get("c") is None
     if is_plain and shape in _RECORDED and (card.stands_for or card.name) in _SPLITS:
         schedule, evidence = _recorded(device, shape)
+        if evidence and request.op == "matmul":
+            evidence = replace(evidence, assumed=(*evidence.assumed, f"b lies as F.linear's weight does, for {size}"))
         return Choice(settings | dict(schedule), evidence)
     library = "cuBLAS" if device._chip.vendor == "NVIDIA" else "ROCm"
-    size = f"{shapes.batches} of " * (shapes.batches > 1) + "x".join(map(str, shape))
     assumed = [f"{library} takes K in order, with no split, for {settings['dtype']} {size}"]
     assumed += [f"{library} runs one row or column like any other product, though it often does not"] * (
         1 in shape[::2]
