@@ -1,6 +1,6 @@
 """Seeded dumps for `diagnose`: sound ones, and ones with a planted bug.
 
-A kernel here is a function of the op's arguments. Three in five come from NumPy or PyTorch, and owe nothing to
+A kernel here is a function of the op's arguments. Most come from NumPy or PyTorch, and owe nothing to
 tiletwin but the cast of their inputs. The rest are the device's own model, given its inputs in another order.
 """
 

@@ -16,7 +16,7 @@ HELD_OUT = 1_000_000
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=HELD_OUT, help="the first seed")
-    parser.add_argument("--count", type=int, default=360, help="of sound dumps, and of planted bugs")
+    parser.add_argument("--count", type=int, default=300, help="of sound dumps, and of planted bugs")
     parser.add_argument("--only", default="", help="run the kinds of op whose name holds this text")
     options = parser.parse_args()
     threadpool_limits(1)

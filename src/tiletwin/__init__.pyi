@@ -14,6 +14,7 @@ from . import (
 from ._analysis.diagnose.verdict import Diagnosis as Diagnosis, diagnose as diagnose
 from ._analysis.explain.attribution import Explanation as Explanation, explain as explain
 from ._analysis.survey import Survey as Survey, survey as survey
+from ._analysis.tolerance.tightest import ScheduleNeed as ScheduleNeed, Tolerance as Tolerance, tolerance as tolerance
 from ._analysis.tune.cheapest import Tuning as Tuning, tune as tune
 from ._devices.base import Device as Device
 from ._devices.evidence import Evidence as Evidence

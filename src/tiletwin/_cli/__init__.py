@@ -22,6 +22,7 @@ from tiletwin._cli import (
     shim,
     sparse,
     survey,
+    tolerance,
     tune,
     verify,
 )
@@ -35,6 +36,7 @@ COMMANDS = (
     compare.compare,
     explain.explain,
     diagnose.diagnose,
+    tolerance.tolerance,
     tune.tune,
     survey.survey,
     probe.probe,

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tiletwin import testing
 from tiletwin._arrays import Array, as_array
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
 from tiletwin._devices.settings import integer, word
+from tiletwin._draws import cuda_generator, random
 from tiletwin._errors import InputError
 from tiletwin._extras import import_extra
 from tiletwin._files.spec import Spec
@@ -58,7 +58,7 @@ class Recipes:
             values = getattr(self._generators[library], function)(*shape)
         else:
             self._generators[library] = self._generators[library] + 1 if seed is None else seed
-            values = testing.random(shape, fmt, seed=self._generators[library])
+            values = random(shape, fmt, seed=self._generators[library])
         fmt = find_format(spec.options.get("cast", fmt))
         return cast(values, fmt).astype(fmt.storage)
 
@@ -70,7 +70,7 @@ class Recipes:
                     f"Past {_FEWEST_THREADS} elements, CUDA's numbers depend on the card. Name it, as in device=a100."
                 )
             card = lookup.device("a100")
-        generator = testing.cuda_generator(self._generators["cuda"].seed if seed is None else seed, device=card)
+        generator = cuda_generator(self._generators["cuda"].seed if seed is None else seed, device=card)
         generator.offset = self._generators["cuda"].offset if seed is None else 0
         self._generators["cuda"] = generator
         values: Array = getattr(generator, function)(shape, dtype=fmt)

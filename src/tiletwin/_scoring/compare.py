@@ -7,6 +7,7 @@ import numpy as np
 from tiletwin._arrays import Array, as_array
 from tiletwin._errors import InputError
 from tiletwin._formats.catalogue import BF16, FP16, FP32, FP64, Format, find_format, format_of
+from tiletwin._scoring.envelope import envelope
 from tiletwin._scoring.score import Element, Score
 
 WORST_LISTED = 5
@@ -185,4 +186,5 @@ def _score(x: Array, y: Array, shape: tuple[int, ...], fmt: Format) -> Score:
         pcc_undefined=undefined,
         tt_metal_pcc=_tt_metal_pcc(x, y) if undefined else pcc,
         gain=gain(error, want),
+        envelope=envelope(np.abs(want), size),
     )

@@ -56,6 +56,8 @@ class Score(Record):
     """What tt-metal's `comp_pcc` reports, which reads NaN and infinity as 0."""
     gain: float | None = None
     """How much too large `actual` is: the g for which `(1 + g) * expected` fits it best."""
+    envelope: tuple[tuple[float, ...], ...] = ()
+    """The pairs of `|expected|` and `|actual - expected|` that decide a gate on `atol` and `rtol`."""
 
     @property
     def unexpected_nonfinite(self) -> bool:
@@ -66,7 +68,7 @@ class Score(Record):
         return [Table(None, score_rows(self))]
 
     def passes(self, gate: str) -> bool:
-        """Whether every condition holds, as in `"pcc>=0.999,max_abs<0.05,abs(gain)<1e-4"`.
+        """Whether every condition holds, as in `"pcc>=0.999,abs(gain)<1e-4"` or `"atol=1e-3,rtol=1e-2"`.
 
         An undefined figure fails, and an unexpected non-finite value fails every condition on an error.
         """

@@ -79,6 +79,8 @@ def _why_failed(condition: Condition, score: Score) -> str:
     if condition.is_void(score):
         return "a non-finite value stands against a different one"
     value = condition.value(score)
+    if condition.metric == "atol":
+        return f"it needs atol={value:.10g}"
     return "it is undefined" if value is None else f"it is {value:.10g}"
 
 

@@ -76,7 +76,8 @@ class RoundingLimits:
     def order_noise(self) -> float:
         """The largest scaled change that another order, or another fp32 kernel, makes."""
         first, *others = self._reorderings(self.sample.call)
-        least = max(self.precision.summed / 2, self.family.least_noise(self.call, self.device) / BEYOND_SAMPLE)
+        flipped = self.precision.stored if "buffer" in self.call.op.steps else 0  # a step may round the other way
+        least = max(self.precision.summed / 2, flipped / 2)
         return max(least, *(_largest(np.abs(other - first) / self.sample_scale) for other in others))
 
     def _errors_in_sample(self, result: Array) -> Array:
@@ -85,8 +86,7 @@ class RoundingLimits:
     def wrong(self) -> Array:
         sample, prediction = self.sample, self.findings.prediction
         sound = [*self.yardstick.sound.centres, *self.yardstick.results[1:]]
-        stored = self.precision.stored / 2 if "buffer" in self.call.op.steps else 0
-        loosest = BEYOND_SAMPLE * max(self.order_noise, stored, *(_largest(self._errors_in_sample(x)) for x in sound))
+        loosest = BEYOND_SAMPLE * max(self.order_noise, *(_largest(self._errors_in_sample(x)) for x in sound))
 
         centre, from_prediction = prediction, np.abs(sample.observed - sample.result(self.device)) / self.sample_scale
         if _median(self._errors_in_sample(sample.observed)) < _median(from_prediction) / 2:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 
 from tiletwin._analysis.diagnose.sample import Sample, trimmed_mean
-from tiletwin._analysis.variants import variants
+from tiletwin._analysis.variants import difference, variants
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
 from tiletwin._devices.presets import preset_names
@@ -30,7 +30,7 @@ def by_traces(devices: Iterable[Device]) -> dict[Hashable, list[Device]]:
     return groups
 
 
-def _kinds(schedules: list[Change]) -> list[list[Change]]:
+def kinds_of(schedules: list[Change]) -> list[list[Change]]:
     """Schedules that differ only in their counts lose about as much as each other."""
     kinds: dict[Hashable, list[Change]] = {}
     for change in schedules:
@@ -69,7 +69,7 @@ class Candidates:
         if any(small.fit(device).mismatched < 0.4 for device in examples):
             return True
         moved = max((trimmed_mean(np.abs(small.result(x) - small.result(unit))) for x in examples), default=0)
-        return self._nearest(examples) <= 4 * plain.distance and moved >= plain.distance / 8
+        return self._nearest(examples) <= 3 * plain.distance and moved >= plain.distance / 3
 
     def _try_schedules(self, unit: Device, kinds: list[list[Change]]) -> bool:
         """Whether any kind was worth trying."""
@@ -90,15 +90,24 @@ class Candidates:
         return self._try(base, crossed(units, schedules[:1], self.outputs))
 
     def _schedule(self, base: Device, units: list[Device]) -> None:
-        kinds = _kinds(self.family.suspects(self.call, base).schedules[1:])
+        small, (_, changes, schedules) = self.small, self.family.suspects(self.call, base)
+        kinds, scheduled = kinds_of(schedules[1:]), list[Device]()
         groups = sorted(by_traces(units).values(), key=lambda x: (self._nearest(x), traces(x[0]) != traces(base)))
         for group in groups:
             is_far = self._nearest(group) > 1.5 * self._nearest(groups[0])
             if is_far and traces(group[0]) != traces(base):
                 continue
-            worthwhile = [self._try_schedules(unit, kinds) for unit in group]
-            if not any(worthwhile):
-                return
+            fresh: list[Device] = []
+            for unit in sorted(group, key=lambda unit: len(difference(base, unit))):
+                if not any(np.mean(small.result(unit) == small.result(other)) > 0.75 for other in scheduled):
+                    scheduled.append(unit)
+                    fresh.append(unit)
+            if fresh and not sum(self._try_schedules(unit, kinds) for unit in fresh):
+                break
+        # Units that nearly agree shared one search, so the best schedules are tried on each.
+        for best in sorted(self.tried, key=small.fit)[:3]:
+            if small.fit(best).mismatched < 0.5:
+                self._try(best, changes)
 
     def search_this_chip(self) -> None:
         """Schedules are tried with the believed inputs, and with those others that come nearest without one."""
@@ -109,11 +118,12 @@ class Candidates:
         bases += self._try(self.asked, crossed(each("preset", preset_names(believed._family)), self.outputs))
         if self._has_match():
             return
-        seen = {small.result(device).tobytes() for device in self._try(believed, self.outputs)}
-        distinct = {small.result(base).tobytes(): base for base in reversed(bases)}
+        own = self._try(believed, self.outputs)
+        seen, reach = {small.result(device).tobytes() for device in own}, 1.3 * self._nearest(own)
+        distinct = {small.result(x).tobytes(): x for x in reversed(bases) if small.fit(x).distance <= reach}
         others = {base: self._units(base) for bits, base in reversed(distinct.items()) if bits not in seen}
         for base in sorted(others, key=lambda base: self._nearest(others[base]))[:_OTHER_BASES]:
-            if self._nearest(others[base]) <= 1.1 * self._nearest(units) and not self._has_match():
+            if self._nearest(others[base]) < self._nearest(units) and not self._has_match():
                 self._schedule(base, others[base])
 
     def other_chips(self) -> list[Device]:
@@ -127,7 +137,7 @@ class Candidates:
         chips = [
             x._chip
             for x in lookup.architectures()
-            if x._family == believed._family and x.architecture != believed.architecture
+            if type(x) is type(believed) and x.architecture != believed.architecture
         ]
         chips.sort(key=lambda chip: (chip.vendor != believed._chip.vendor, chip.products[0]))
         return small.prefetch(

@@ -10,7 +10,7 @@ from tiletwin._analysis.diagnose.reproduce import reproduce
 from tiletwin._analysis.diagnose.sample import Sample
 from tiletwin._analysis.diagnose.sensitivity import Precision
 from tiletwin._analysis.diagnose.settings_search import Findings
-from tiletwin._analysis.diagnose.structure import NO_MATCH, Match, Structure
+from tiletwin._analysis.diagnose.structure import NO_MATCH, PROVEN, Match, Structure
 from tiletwin._analysis.diagnose.yardstick import Yardstick, sound_results
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
@@ -49,24 +49,25 @@ def find_fault(call: OpCall, dump: Dump, findings: Findings, believed: Device) -
     if wrong.any() and (fault := _blank(call, dump.values[wrong], wrong)):
         return fault
     place = locate(call, wrong, None, None) if wrong.any() else None
-    is_local = place is not None and place.extent not in ("everywhere", "scattered")
 
-    overall = Structure(yardstick, devices).best(is_local) if yardstick.count else NO_MATCH
-    found = [overall]
+    # Only a few outputs of a small, even fault may be beyond rounding, so the whole is looked at first.
+    match = Structure(yardstick, devices, is_local=False).best() if yardstick.count else NO_MATCH
+    is_even = match.is_proof and match.is_widespread and (not place or match.explained >= PROVEN)
+    is_local = not is_even and place is not None and place.extent not in ("everywhere", "scattered")
+    is_proven = bool(place or match.is_proof or findings.coarser or yardstick.is_too_noisy())
+    found = [NO_MATCH if is_local and match.is_vague else match]
     if place and place.count >= FACE:
         found += layouts(dump.values, findings.prediction, wrong)
-        if place.extent != "everywhere":
+        if place.extent != "everywhere" and not is_even:
             sample = _sample_of_wrong(call, dump, wrong)
-            found.append(Structure(measured(sample, sample.window.of(wrong)), devices).best(is_local=True))
+            found.append(Structure(measured(sample, sample.window.of(wrong)), devices, is_local=True).best())
     if findings.coarser:
         found.append(Match(NAMED, "coarser inputs", f"dtype={findings.coarser.settings['dtype']}", True))
     match = max(found, key=lambda match: match.explained)
     if call.geometry.factors and not is_local and match.explained < 0.85:
         match = reproduce(dump, findings.sample, believed) or match
-
-    if not (place or match.is_proof or overall.is_proof or findings.coarser or yardstick.is_too_noisy()):
+    if not (is_proven or match.is_proof):
         return None
     is_named = match.explained >= NAMED or (match.is_proof and not is_local)
-    if not place or (not is_local and match == overall and is_named and place.extent == "scattered"):
-        wrong = limits.differs
+    wrong = limits.differs if is_even or not place else wrong
     return locate(call, wrong, *(match[1:3] if is_named else (None, None)))

@@ -21,7 +21,7 @@ def worded(block: slice) -> str:
     return f"k {block.start}" + (f" to {block.stop - 1}" if block.stop - block.start > 1 else "")
 
 
-def _weighing(call: OpCall, block: slice, factor: float) -> OpCall:
+def weighing(call: OpCall, block: slice, factor: float) -> OpCall:
     """The call in which these products count so many times."""
     name = call.geometry.factors[0]
     values = widen(call.inputs[name].values).astype(np.float64)
@@ -34,7 +34,7 @@ def _slopes(call: OpCall, sums: Array) -> Array | float:
     if call.geometry.is_linear:
         return 1.0
     step = 2.0**-20
-    moved = _weighing(call, slice(None), 1 + step).reference - call.reference
+    moved = weighing(call, slice(None), 1 + step).reference - call.reference
     return np.asarray(np.nan_to_num(moved / (step * sums.reshape(call.shape)), posinf=0, neginf=0))
 
 
@@ -62,5 +62,5 @@ def k_slices(yardstick: Yardstick, error: Array, without_bias: Callable[[Array],
             if part.geometry.is_linear:
                 change = sign * (a[..., block] @ b[..., block, :]).reshape(part.shape)
             else:
-                change = _weighing(part, block, 1 + sign).reference - part.reference
-            yield Suspicion(pattern, worded(block), change, _weighing(part, block, 0) if sign < 0 else None)
+                change = weighing(part, block, 1 + sign).reference - part.reference
+            yield Suspicion(pattern, worded(block), change, weighing(part, block, 0) if sign < 0 else None)

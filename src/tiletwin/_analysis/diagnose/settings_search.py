@@ -140,6 +140,8 @@ class SettingsSearch:
         by_bits = min(sorted(tried, key=small.fit)[:12], key=lambda x: (wide.fit(x).mismatched, self._changes(x)))
         if wide.fit(by_bits).mismatched < 0.5 * wide.fit(believed).mismatched:
             return by_bits, None
+        if wide.fit(believed).mismatched < 0.25:
+            return believed, None
 
         def nearest(group: list[Device]) -> list[Device]:
             return [*sorted(group, key=lambda device: small.fit(device).distance)[:3], *group[:2]]

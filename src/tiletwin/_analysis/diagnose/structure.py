@@ -36,6 +36,9 @@ class Match(NamedTuple):
     pattern: str | None
     detail: str | None
     is_proof: bool = False
+    is_widespread: bool = False
+    """Whether the pattern moves most outputs, though only a few may be beyond rounding each on its own."""
+    is_vague: bool = False
 
 
 NO_MATCH = Match(0, None, None)
@@ -72,7 +75,9 @@ def _by_size(yardstick: Yardstick, fit: Callable[[Array], Array], freedom: int, 
 
 
 class Structure:
-    def __init__(self, yardstick: Yardstick, devices: list[Device]) -> None:
+    def __init__(self, yardstick: Yardstick, devices: list[Device], is_local: bool) -> None:
+        """Of a few wrong rows or columns, a factor says nothing, and neither does what looks like one."""
+        self.is_local = is_local
         self.yardstick, self.devices, self.sample = yardstick, devices, yardstick.sample
         self.result = yardstick.weighted(yardstick.reference)
         self.bias_axes = {"": _EVERYWHERE, "m": _EACH_COLUMN}.get(self.sample.call.geometry.whole, _EACH_ROW)
@@ -120,25 +125,28 @@ class Structure:
     def _judge(self, suspicion: Suspicion) -> Match:
         yardstick, known = self.yardstick, np.isfinite(suspicion.change)
         if not known[yardstick.counted].all():
+            if self.is_local:  # a part of a few lines fits too easily
+                return NO_MATCH
             yardstick = yardstick.within(known)
         change = yardstick.weighted(suspicion.change)
         size = float(yardstick.mean_square(change, change))
         is_gain = (
             yardstick.mean_square(change, self.result) ** 2
-            > (1 - 1e-9) * size * yardstick.size(yardstick.reference) ** 2
+            > (0.9 if self.is_local else 1 - 1e-9) * size * yardstick.size(yardstick.reference) ** 2
         )
-        if not size or (is_gain and suspicion.may_be_partial):
+        if not size or (is_gain and (suspicion.may_be_partial or self.is_local)):
             return NO_MATCH
         explained, is_proof = _by_size(yardstick, lambda errors: errors - change, 0, yardstick.least_structure)
         is_proof = is_proof or (yardstick is self.yardstick and self._bears_the_mark(suspicion, change))
-        whole = Match(explained, suspicion.pattern, suspicion.detail, is_proof)
+        is_widespread = bool(np.mean(np.square(change) > size / 100) > 1 / 3)
+        whole = Match(explained, suspicion.pattern, suspicion.detail, is_proof, is_widespread)
         if suspicion.may_be_partial and 0.1 < (share := self._multiple(change)) < 10 and abs(share - 1) > 0.05:
             explained, is_proof = _by_size(yardstick, lambda x: x - share * change, 1, yardstick.least_structure)
             # The nearer the whole mistake, the better it names the fault.
             explained = 1 - (1 - explained) * (1.15 + 0.05 * abs(np.log(share)))
             if explained > whole.explained:
                 detail = "; ".join(filter(None, (suspicion.detail, f"the error is {share:.2g} times what that gives")))
-                return Match(explained, suspicion.pattern, detail, is_proof or whole.is_proof)
+                return Match(explained, suspicion.pattern, detail, is_proof or whole.is_proof, is_widespread)
         return whole
 
     def _multiple(self, change: Array) -> float:
@@ -151,15 +159,13 @@ class Structure:
 
     def suspected(self) -> list[Match]:
         """Best first."""
-        call, suspicions = self.sample.call, list(mistakes(self.sample))
+        call, suspicions = self.sample.call, [*mistakes(self.sample), *reductions(self.sample)]
         if call.geometry.factors and self.yardstick.count >= FACE:
             suspicions += k_slices(self.yardstick, self.unbiased, self._without_bias)
-        elif call.reduces and call.geometry.whole != "mn":
-            suspicions += reductions(self.sample)
         judged = sorted(((self._judge(x), x) for x in suspicions), key=lambda pair: -pair[0].explained)
-        for _, suspicion in judged[:_RUN_AGAIN]:
+        for match, suspicion in judged[:_RUN_AGAIN]:
             if self._gives_the_dump(suspicion):
-                return [Match(1, suspicion.pattern, suspicion.detail, True)]
+                return [Match(1, suspicion.pattern, suspicion.detail, True, match.is_widespread)]
         return [match for match, _ in judged]
 
     def uniform(self) -> Iterator[Match]:
@@ -173,7 +179,7 @@ class Structure:
             amount = amounts[yardstick.mean_square(rest, rest).argmin()]
             factor = f"{1 + amount:.4g}" if abs(amount) > 5e-3 else f"1 {'+-'[int(amount < 0)]} {abs(amount):.2g}"
             detail = f"by {factor}" if pattern == SCALED else f"by {amount:.3g}"
-            yield Match(1 - 1.05 * (1 - explained), pattern, detail, is_proof)
+            yield Match(1 - 1.05 * (1 - explained), pattern, detail, is_proof, True)
 
     def shapes(self) -> Iterator[Match]:
         """Structures that say less about their cause. They count only where the error is larger than usual."""
@@ -188,12 +194,12 @@ class Structure:
             )
         for pattern, fit, freedom in fits:
             explained, is_proof = _by_size(yardstick, fit, freedom, yardstick.usual)
-            yield Match(explained, pattern, None, is_proof)
+            yield Match(explained, pattern, None, is_proof, is_vague=True)
 
-    def best(self, is_local: bool) -> Match:
+    def best(self) -> Match:
         """The pattern that fits best. Its `is_proof` speaks for them all."""
-        specific = [NO_MATCH, *self.suspected(), *(() if is_local else self.uniform())]
-        vague = [NO_MATCH, *(() if is_local else self.shapes())]
+        specific = [NO_MATCH, *self.suspected(), *(() if self.is_local else self.uniform())]
+        vague = [NO_MATCH, *(() if self.is_local else self.shapes())]
         is_proven = any(match.is_proof for match in (*specific, *vague))
         first, *rest = sorted(specific, key=lambda match: -match.explained)
         shape = max(vague, key=lambda match: match.explained)
@@ -204,5 +210,5 @@ class Structure:
         for other in rest:
             if other.pattern != first.pattern and 0 < 1 - other.explained < 1.1 * (1 - first.explained) < 1 - PROVEN:
                 also = f"or else {other.pattern}" + (f", {other.detail}" if other.detail else "")
-                return Match(first.explained, first.pattern, "; ".join(filter(None, (first.detail, also))), is_proven)
+                return first._replace(detail="; ".join(filter(None, (first.detail, also))), is_proof=is_proven)
         return first._replace(is_proof=is_proven)

@@ -40,7 +40,8 @@ def _of_optional(label: str, name: str, x: Array) -> Iterator[Mistake]:
         yield Mistake(f"{label} inverted", detail, {name: ~x})
         return
     x = widen(x)
-    for words, changed in {"halved": x / 2, "added twice": x * 2, "negated": -x, "multiplied in twice": x * x}.items():
+    twice = "added twice" if label == "bias" else "doubled"
+    for words, changed in {"halved": x / 2, twice: x * 2, "negated": -x, "multiplied in twice": x * x}.items():
         yield Mistake(f"{label} {words}", detail, {name: changed})
     yield Mistake(f"1 + {label} in place of {label}", detail, {name: x + 1})
     yield Mistake(f"1 / {label} in place of {label}", detail, {name: 1 / x})
@@ -109,6 +110,8 @@ def mistakes(sample: Sample) -> Iterator[Suspicion]:
 def reductions(sample: Sample) -> Iterator[Suspicion]:
     """Of a kernel that reduces over the padding too, or over too little."""
     part, depth, along = sample.call, sample.call.depth, sample.call.geometry.along
+    if not part.reduces or "product" in part.op.steps:
+        return
 
     def suspicion(pattern: str, detail: str, order: Array, options: dict[str, float]) -> Suspicion:
         changed = part.along_k(order).changed(**options)

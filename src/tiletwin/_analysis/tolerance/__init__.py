@@ -1,0 +1,1 @@
+"""The `atol` and `rtol` that sound kernels need."""
