@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensix import ttnn_calls
 
 import tiletwin as tw
 from tiletwin._ops.op_call import read_call
+from tiletwin._ops.stages import observing
 
 from support import assert_same_bits, assert_same_words, shared
 
@@ -147,6 +149,15 @@ def test_a_kernel_refuses_what_it_does_not_take():
         tw.rms_norm(X, eps=-1, device=DEVICE)
     with pytest.raises(tw.DeviceError, match="multiple of 32"):
         tw.attention(Q, K, V, device=DEVICE, k_chunk_size=48)
+
+
+@pytest.mark.parametrize("fp32_dst", [False, True])
+def test_attention_gives_the_same_bits_while_it_is_watched(fp32_dst):
+    """Its running sums then go step by step, and not through their one kernel."""
+    run = partial(tw.attention, Q, K, V, causal=True, device=DEVICE, fp32_dest_acc_en=fp32_dst, threads=1)
+    with observing(lambda *_: None):
+        watched = run()
+    assert_same_bits(watched, run())
 
 
 def test_threads_and_pieces_change_no_bits():

@@ -1,17 +1,19 @@
 """ELWADD, ELWSUB, ELWMUL and GMPOOL on whole arrays."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._formats.catalogue import BF16, FP16, FP32
+from tiletwin._formats.catalogue import BF16, FP16, FP32, Format
+from tiletwin._formats.rounding import round_significand
 from tiletwin._formats.tile_formats import FACE
 from tiletwin._simd import Buffer, CompiledKernel, Emitter, Guard, LaneKernel, Value, Variable
 from tiletwin._units.tensix import general, quick
 from tiletwin._units.tensix.convert import packers_sum, round_away_and_flush
-from tiletwin._units.tensix.matrix_unit import MatrixUnit
+from tiletwin._units.tensix.matrix_unit import SOURCE_BITS, MatrixUnit
 
 Operation = Literal["add", "sub", "mul"]
 
@@ -45,9 +47,9 @@ class _Eltwise(LaneKernel):
 @dataclass(frozen=True)
 class _Rescale(CompiledKernel):
     unit: MatrixUnit
+    fmt: Format
 
     def emit(self, program: Emitter, totals: Buffer, parts: Buffer, factors: Buffer, counts: Buffer) -> None:
-        multiplier = _Eltwise(self.unit, "mul")
         with (
             program.loop(0, totals.shape[0]) as head,
             program.loop(0, totals.shape[1]) as row,
@@ -55,8 +57,14 @@ class _Rescale(CompiledKernel):
             program.loop(0, totals.shape[2], FACE) as column,
         ):
             total, factor = totals.at(head, row) + column, factors.at(head, row, step - 1).load().broadcast(FACE)
-            scaled = round_away_and_flush(multiplier.compute(total.load(FACE), factor), BF16.fraction_bits)
-            total.store(packers_sum((parts.at(head, row, step) + column).load(FACE), scaled, BF16))
+            total.store(self._step(total.load(FACE), factor, (parts.at(head, row, step) + column).load(FACE)))
+
+    def _step(self, held: Value, factor: Value, part: Value) -> Value:
+        multiply, add = _Eltwise(self.unit, "mul").compute, _Eltwise(self.unit, "add").compute
+        if self.fmt == BF16:
+            return packers_sum(part, round_away_and_flush(multiply(held, factor), BF16.fraction_bits), BF16)
+        unpacked = partial(round_significand, fraction_bits=SOURCE_BITS, rounding="truncate")
+        return add(unpacked(part), unpacked(multiply(unpacked(held), factor)))
 
 
 @dataclass(frozen=True)
@@ -74,8 +82,8 @@ def eltwise(unit: MatrixUnit, operation: Operation, srca: Array, srcb: Array, *d
     return _Eltwise.of(unit, operation).apply(np.float64 if unit.exact_round else np.float32, srca, srcb, *dst)
 
 
-def rescaled_sum(unit: MatrixUnit, parts: Array, factors: Array, counts: Array) -> Array:
-    """Flash attention's running sum in bf16: ELWMUL scales it by a factor, and the packer adds it to the next part.
+def rescaled_sum(unit: MatrixUnit, fmt: Format, parts: Array, factors: Array, counts: Array) -> Array:
+    """Flash attention's running sum. ELWMUL scales it, and the packer adds the next part, or for Float32 ELWADD does.
 
     `parts` is (head, row, step, whole faces), and `factors` has one step fewer. Each row takes `counts[row]` parts.
     """
@@ -83,7 +91,7 @@ def rescaled_sum(unit: MatrixUnit, parts: Array, factors: Array, counts: Array) 
     assert parts.strides[3] == parts.itemsize
     assert counts.max() <= min(parts.shape[2], factors.shape[2] + 1)
     totals = parts[:, :, 0].copy()
-    _Rescale.of(unit)(totals, parts, factors, counts.astype(np.intp))
+    _Rescale.of(unit, fmt)(totals, parts, factors, counts.astype(np.intp))
     return totals
 
 

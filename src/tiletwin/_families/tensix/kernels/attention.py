@@ -225,10 +225,10 @@ class _FlashAttention:
     def _carried(self, parts: Array, factors: Array, visits: Array, fmt: Format) -> Array:
         """The sum over each query's chunks. Before a chunk is added, what is held is multiplied by its factor."""
         steps = self.steps
-        if fmt == BF16 and visits[-1] > 1 and not (steps.exact or is_observed()):
+        if visits[-1] > 1 and not (steps.exact or is_observed()):
             unit = steps.tensix.unit("multiply.rescale", "accumulate.rescale", "accumulate.rescale")
             if unit.is_real:
-                return rescaled_sum(unit, parts, factors, visits)
+                return rescaled_sum(unit, fmt, parts, factors, visits)
         total = parts[:, :, 0]
         for chunk in range(1, visits[-1]):
             first = int(np.searchsorted(visits, chunk, "right"))  # earlier queries have seen all their keys

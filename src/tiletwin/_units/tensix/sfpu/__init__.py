@@ -72,7 +72,9 @@ def apply(sfpu: Sfpu, function: str, *dst: Array) -> Array:
     if sfpu.herrera_reciprocal and function not in ("reciprocal", "sigmoid", "silu"):  # to spare a compilation
         sfpu = replace(sfpu, herrera_reciprocal=False)
     operands = [words(x) for x in dst]
-    if len(operands) == 1 and operands[0].size >= _LEAST_FOR_TABLE and not sfpu.fp32_dst:
+    if function == "div" and not sfpu.fp32_dst:  # apart, so that it can be looked up
+        operands.append(apply(Sfpu(sfpu.wormhole, fp32_dst=True), "inline.reciprocal", operands[1]))
+    if len(operands) == 1 and operands[0].size >= _LEAST_FOR_TABLE:
         bits = operands[0].view(np.uint32)
         if not np.bitwise_or.reduce(bits, None) & 0xFFFF:
             return _table(sfpu, function).take(bits >> 16, mode="wrap")

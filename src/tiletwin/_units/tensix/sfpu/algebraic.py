@@ -43,11 +43,12 @@ def mul(sfpu: Sfpu, a: Value, b: Value) -> Value:
     return product if sfpu.fp32_dst else where(a.equals(0) | b.equals(0), 0, to_bf16_even(product))
 
 
-def div(sfpu: Sfpu, a: Value, b: Value) -> Value:
-    if sfpu.fp32_dst:
+def div(sfpu: Sfpu, a: Value, b: Value, inverse: Value | None = None) -> Value:
+    """For a 16-bit Dst, `inverse` is b's `inline_reciprocal`."""
+    if inverse is None:
         return _div_fp32(sfpu, a, b)
     by_zero = where(a.equals(0), NAN, a & SIGN_BIT | EXPONENT_FIELD)
-    return to_bf16_even(where(b.equals(0), by_zero, sfpu.mad(a, refined_reciprocal(sfpu, b, 2))))
+    return to_bf16_even(where(b.equals(0), by_zero, sfpu.mad(a, inverse)))
 
 
 def _div_fp32(sfpu: Sfpu, a: Value, b: Value) -> Value:
@@ -107,7 +108,7 @@ def ttnn_reciprocal(sfpu: Sfpu, x: Value) -> Value:
 
 
 def inline_reciprocal(sfpu: Sfpu, x: Value) -> Value:
-    """The reciprocal of the older attention kernel's sums, in an fp32 Dst."""
+    """The reciprocal in a division, and of the older attention kernel's sums."""
     return refined_reciprocal(sfpu, x, 0 if sfpu.approximate else 2)
 
 
