@@ -45,8 +45,7 @@ def test_few_places_ask_for_a_devices_family():
 
 
 def test_no_two_classes_share_a_name():
-    """The drop-in's classes must have Tenstorrent's names."""
-    paths = (path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "ttnn")
+    paths = PACKAGE.rglob("*.py")
     names = Counter(name for path in paths for name in re.findall(r"(?m)^class (\w+)", path.read_text("utf-8")))
     assert [name for name, count in names.items() if count > 1] == []
 

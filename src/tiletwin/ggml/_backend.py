@@ -13,7 +13,7 @@ from tiletwin._arrays import Array
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.report import RunReport
 from tiletwin.ggml._graph import GraphPlan, keeps_bf16
-from tiletwin.ggml._library import Library, Tensor
+from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Store
 from tiletwin.ggml._ops import refusal
 from tiletwin.ggml._tensors import VIEWS, Node
@@ -233,7 +233,7 @@ class Backend:
     def _count_on_cpu(self, nodes: list[int]) -> None:
         """Count those of a graph's nodes whose results lie outside the device."""
         for address in nodes:
-            if Tensor.from_address(address).buffer not in self._buffers:
+            if TensorStruct.from_address(address).buffer not in self._buffers:
                 node = Node(self._library, address)
                 if not node.is_idle:
                     self._ledger.on_cpu[node.op] += 1

@@ -18,13 +18,13 @@ from tiletwin._models.arithmetic import Arithmetic, is_bf16
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.weights import WeightForms
 from tiletwin._ops.family import family_of
-from tiletwin.ggml._library import Library, Tensor
+from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows, Store
 from tiletwin.ggml._ops import COPIES, OPS
 from tiletwin.ggml._tensors import FLOATS, TILE_FORMATS, VIEWS, Node, View, layer_of
 from tiletwin.ggml._tiled import tiled_size
 
-_TensorBytes = ctypes.c_char * ctypes.sizeof(Tensor)
+_TensorBytes = ctypes.c_char * ctypes.sizeof(TensorStruct)
 _FIRST = np.zeros(1, np.int64)
 
 

@@ -21,7 +21,7 @@ _HOW_TO_GET = (
 )
 
 
-class Tensor(ctypes.Structure):
+class TensorStruct(ctypes.Structure):
     _fields_ = (
         ("type", c_int),
         ("buffer", c_void_p),

@@ -16,7 +16,7 @@ from tiletwin._arrays import Array
 from tiletwin._errors import InputError, TiletwinError
 from tiletwin.ggml._backend import Backend
 from tiletwin.ggml._chat import as_chat
-from tiletwin.ggml._library import Library, Tensor, find_llama
+from tiletwin.ggml._library import Library, TensorStruct, find_llama
 
 BATCH = 512
 Observer = Callable[[str, Array], Array | None]
@@ -144,9 +144,9 @@ class Llama:
         try:
             if is_question:
                 self._nodes.append(address)
-                return bool(self._observer and _LAYER_OUTPUT.fullmatch(Tensor.from_address(address).name))
+                return bool(self._observer and _LAYER_OUTPUT.fullmatch(TensorStruct.from_address(address).name))
             assert self._observer
-            tensor = Tensor.from_address(address)
+            tensor = TensorStruct.from_address(address)
             values = np.empty(tensor.ne[::-1], np.float32)
             self._api.get_tensor(address, values.ctypes.data, 0, values.nbytes)
             replacement = self._observer(f"blk.{tensor.name.decode().removeprefix('l_out-')}", values)

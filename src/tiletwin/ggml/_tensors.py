@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tiletwin._models.overrides import Site
-from tiletwin.ggml._library import ElementType, Library, Tensor
+from tiletwin.ggml._library import ElementType, Library, TensorStruct
 
 VIEWS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
 FLOATS: dict[str, np.dtype[Any]] = {
@@ -45,7 +45,7 @@ class Node:
 
     def __init__(self, library: Library, address: int) -> None:
         self.library, self.address = library, address
-        self.raw = raw = Tensor.from_address(address)
+        self.raw = raw = TensorStruct.from_address(address)
         self.op: str = library.op_name(address).decode()
         self.type: ElementType = library.element_type(raw.type)
         self.shape: tuple[int, ...] = tuple(raw.ne[::-1])

@@ -25,7 +25,7 @@ class Lines(NamedTuple):
     is_one_axis: bool = True
 
 
-class Launch(NamedTuple):
+class AtenLaunch(NamedTuple):
     width: int
     vector: int = 1
     height: int = 1
@@ -51,17 +51,19 @@ def lines_of(shape: Shape, axis: int | tuple[int, ...]) -> Lines:
     return Lines(math.prod(shape) // length, length, math.prod(shape[long[-1] + 1 :]), is_one_axis)
 
 
-def softmax_launch(lines: Lines, fmt: Format, out: Format) -> Launch:
+def softmax_launch(lines: Lines, fmt: Format, out: Format) -> AtenLaunch:
     if lines.inner > 1:
-        return Launch(_power_below(min(1024 // lines.inner, lines.length)) if lines.inner <= 64 <= lines.length else 1)
+        return AtenLaunch(
+            _power_below(min(1024 // lines.inner, lines.length)) if lines.inner <= 64 <= lines.length else 1
+        )
     if lines.length <= 2048:
-        return Launch(min(1 << _log_above(lines.length), 32))
+        return AtenLaunch(min(1 << _log_above(lines.length), 32))
     if (fmt, out) == (FP16, FP32):  # only fp16 is widened inside the kernel, which then never keeps a row in registers
-        return Launch(1024, 8)
-    return Launch(1024, 1 if lines.length <= 9 * 1024 else 16 // max(fmt.storage.itemsize, out.storage.itemsize))
+        return AtenLaunch(1024, 8)
+    return AtenLaunch(1024, 1 if lines.length <= 9 * 1024 else 16 // max(fmt.storage.itemsize, out.storage.itemsize))
 
 
-def sum_launch(lines: Lines, fmt: Format, card: ChipProduct) -> Launch:
+def sum_launch(lines: Lines, fmt: Format, card: ChipProduct) -> AtenLaunch:
     """The threads that share a line. A block's width runs along memory, and its height across."""
     is_along = lines.inner == 1
     vector = 16 // fmt.storage.itemsize if is_along and lines.is_one_axis and lines.length >= 128 else 1
@@ -72,23 +74,23 @@ def sum_launch(lines: Lines, fmt: Format, card: ChipProduct) -> Launch:
     width = min(_power_below(along), most // height)
     sharing = width if is_along else 1
     if ceil_div(lines.length, sharing) < min(16 * height, _MANY_ITEMS):
-        return Launch(sharing, vector)
+        return AtenLaunch(sharing, vector)
     items, blocks = ceil_div(lines.length, sharing * height), 1
     grid = lines.number if is_along else ceil_div(along, width)
     resident = (card.sms or 0) * ((card.threads_per_sm or 0) // (width * height))
     if items >= _MANY_ITEMS and 0 < grid <= resident:
         blocks = max(min(ceil_div(resident, grid), ceil_div(items, 16)), ceil_div(items, _MANY_ITEMS))
-    return Launch(sharing, vector, height, blocks)
+    return AtenLaunch(sharing, vector, height, blocks)
 
 
-def scan_launch(lines: Lines, is_last_axis: bool) -> Launch:
+def scan_launch(lines: Lines, is_last_axis: bool) -> AtenLaunch:
     exponent = 9 + _log_above(lines.length) - _log_above(lines.number)
     # The source works in unsigned integers, so a negative exponent is a huge one.
-    return Launch(1 << (9 if exponent < 0 else min(max(exponent // 2, 4), 9)) if is_last_axis else 1)
+    return AtenLaunch(1 << (9 if exponent < 0 else min(max(exponent // 2, 4), 9)) if is_last_axis else 1)
 
 
-def norm_launch(lines: Lines) -> Launch:
-    return Launch(128, 4) if lines.length % 4 == 0 and lines.length <= 2**24 else Launch(512)
+def norm_launch(lines: Lines) -> AtenLaunch:
+    return AtenLaunch(128, 4) if lines.length % 4 == 0 and lines.length <= 2**24 else AtenLaunch(512)
 
 
 def assumed_card(card: ChipProduct) -> tuple[str, ...]:
