@@ -54,12 +54,11 @@ def test_exec_runs_a_script_and_counts(cli):
     assert "ttnn" not in sys.modules
 
 
-def test_saved_inputs_give_the_same_bits_again(cli):
-    Path("script.py").write_text(SCRIPT)
-    report = json.loads(cli("exec", "script.py", "-d", "n150", "--save", "matmul@9", "--json").out.splitlines()[-1])
-    (saved,) = report["saved"]
-    _, command, *words = shlex.split(saved["command"])
-    assert (command, cli("run", *words, "--output", "again.npy").status) == ("explain", 0)
+@pytest.mark.parametrize("call", ["x @ x", "x * 0.3", "x - -0.3", "ttnn.sum(x, (0, 1))"])
+def test_a_saved_command_gives_the_same_bits_again(cli, call):
+    Path("script.py").write_text(SCRIPT.replace("x @ x", call))
+    report = json.loads(cli("exec", "script.py", "-d", "n150", "--save", "9", "--json").out.splitlines()[-1])
+    assert cli("run", "--output", "again.npy", *shlex.split(report["saved"][0]["command"])[2:]).status == 0
     assert np.array_equal(np.load("again.npy"), np.load("y.npy"))
 
 

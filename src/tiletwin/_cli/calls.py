@@ -1,6 +1,8 @@
 """Reads an op's call from the command line, and words the device that it runs on."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +48,11 @@ def read_arrays(
     """The op's arguments by name, and the source of each array. `more` names further arrays."""
     given = op.bind(operands, {key: _from_text(op, key, text) for key, text in options.items() if text is not None})
     sources = {key: x for key, x in given.items() if key in op.operands or op.options[key].is_array} | more
+    for key in op.operands if op.takes_numbers else ():
+        with suppress(ValueError):
+            if len(sources.keys() & op.operands) > 1 and not os.path.exists(sources[key]):
+                given[key] = float(sources[key])
+                del sources[key]
     return given | dict(zip(sources, load_all(*sources.values()), strict=True)), sources
 
 

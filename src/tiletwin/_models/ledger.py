@@ -103,11 +103,15 @@ class Ledger:
         with replacing(path) as stream:
             np.savez(stream, allow_pickle=False, format_version=SAVED_VERSION, **arrays)
         places = {name: f"{path}:{name}" for name in arrays}
-        in_order = list(takewhile(places.__contains__, op.operands))
-        words = ["tiletwin", "explain", op.name, *map(places.pop, in_order), "--device", str(device)]
-        for name, value in ({key: x for key, x in arguments.items() if key not in arrays} | places).items():
+        values = {**arguments, **places}
+        in_order = [str(values.pop(name)) for name in takewhile(arguments.__contains__, op.operands)]
+        words = ["tiletwin", "explain", op.name, "--device", str(device)]
+        for name, value in values.items():
             if value != op.defaults.get(name):
-                words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+                text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+                words += [f"--{name.replace('_', '-')}", *[text] * (value is not True)]
+        has_negative = any(word.startswith("-") for word in in_order)  # which would be read as an option
+        words = [*words, "--", *in_order] if has_negative else [*words[:3], *in_order, *words[3:]]
         self._saved[site, op.name] = Saved(str(path), shlex.join(words))
 
     @property

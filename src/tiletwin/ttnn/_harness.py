@@ -17,7 +17,9 @@ __all__ = [
     "Config",
     "FabricTensixConfig",
     "GetPCIeDeviceID",
+    "get_pcie_device_ids",
     "manage_config",
+    "using_distributed_env",
 ]
 
 CONFIG = Namespace(__name__="ttnn.CONFIG", enable_fast_runtime_mode=True, enable_logging=False, report_name=None)
@@ -41,6 +43,16 @@ def manage_config(name: str, value: object) -> Iterator[None]:
 def GetPCIeDeviceID(device_id: int) -> int:
     """The same number."""
     return device_id
+
+
+def get_pcie_device_ids() -> list[int]:
+    """That of the one chip."""
+    return [0]
+
+
+def using_distributed_env() -> bool:
+    """There is one host."""
+    return False
 
 
 def _cluster_type() -> ClusterType:
