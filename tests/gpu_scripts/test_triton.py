@@ -334,6 +334,11 @@ def test_refusals_name_what_works(monkeypatch):
         tw.triton.emulate("wormhole")
     with pytest.raises(triton.CompilationError, match="fp8e4nv"):
         applied(first, randn(256), dtype=E4M3, chip="a100")
+    with monkeypatch.context() as changed:
+        changed.setenv("TRITON_INTERPRET", "1")
+        interpreted = triton.jit(first.fn)
+    with pytest.raises(tw.NotModelledError, match="TRITON_INTERPRET"), tw.triton.emulate("a100"):
+        interpreted[(1,)](1, 2)
     monkeypatch.setattr(triton, "__version__", "3.2.0")
     with pytest.raises(tw.NotModelledError, match=r"3\.7\.1 and 3\.9\.0"):
         tw.triton.emulate("h100")

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -69,6 +69,14 @@ class Ledger:
             yield
         finally:
             vars(self).update(kept)
+
+    def count(self, op: str, doubts: Collection[str]) -> None:
+        """One call on the device, with the reasons why its bits may not be the card's."""
+        self.on_device[op] += 1
+        self.exact_calls[op] += not doubts
+        if doubts:
+            self.approximate.add(op)
+            self.why_approximate[op].update(doubts)
 
     def _selects(self, selector: str, site: Site) -> bool:
         if is_match := site.matches(selector):

@@ -46,9 +46,9 @@ def autocast_ops() -> list[Any]:
     ]
 
 
-def as_on_cuda(op: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def as_on_cuda(op: Any, call: Callable[..., Any], dtype: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make the call with the casts that CUDA's autocast makes. What none of the lists above has goes to float32."""
-    name, dtype = op.overloadpacket.__name__, torch.get_autocast_dtype("cpu")
+    name = op.overloadpacket.__name__
     if op.name().removeprefix("aten::") not in _RECURRENT and not _has(op, "AutocastCUDA"):
         return call(*args, **kwargs)
     if name == "binary_cross_entropy":

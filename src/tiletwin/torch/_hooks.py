@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 
 from tiletwin.torch._autocast import as_on_cuda, autocast_ops
 from tiletwin.torch._higher_order import run_plainly
+from tiletwin.torch._unit import tensors_in
 from tiletwin.torch._whole_ops import SDPA, WHOLE_OPS
 
 if TYPE_CHECKING:
@@ -41,14 +42,16 @@ def whole_ops_seen(are_seen: bool) -> Any:
 
 
 def _before_autograd(op: Any, *args: Any, **kwargs: Any) -> Any:
-    run = current_run()
+    if (run := current_run()) and not run._owns(tensors_in(args, kwargs)):
+        run = None
     call = functools.partial(WHOLE_OPS[op], run) if run and op in WHOLE_OPS else op
     with whole_ops_seen(False):
         # Under another preset the CPU's own lists hold, and those too narrow attention.
-        if not (run and torch.is_autocast_enabled("cpu") and (run._is_native or op is SDPA)):
+        if not (run and (run._is_native or run._autocast_type == "cuda" or op is SDPA)):
             return call(*args, **kwargs)
+        is_on, dtype = torch.is_autocast_enabled(run._autocast_type), torch.get_autocast_dtype(run._autocast_type)
         with torch._C._SetExcludeDispatchKeyGuard(_CPU_AUTOCAST, True):
-            return as_on_cuda(op, call, args, kwargs)
+            return as_on_cuda(op, call, dtype, args, kwargs) if is_on else call(*args, **kwargs)
 
 
 @functools.cache
@@ -66,14 +69,14 @@ def _autocast(
 ) -> None:
     """The tensors that stand for the card's are the CPU's, and models ask their tensors which autocast is theirs."""
     if run._is_native and device_type == "cuda":
-        device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        device_type, dtype = run._autocast_type, dtype or torch.get_autocast_dtype("cuda")
     original(self, device_type, dtype, *args, **kwargs)
 
 
 def _enter_autocast(original: Callable[..., Any], run: "Run", self: Any) -> Any:
     """Code that asks whether CUDA's autocast is on gets the same answer."""
     entered = original(self)
-    if run._is_native and self.device == "cpu":
+    if run._is_native and self.device == run._autocast_type == "cpu":
         self._cuda_before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         _set_cuda_autocast(self._enabled, self.fast_dtype if self._enabled else self._cuda_before[1])
     return entered
@@ -128,17 +131,25 @@ def _install(stack: ExitStack) -> None:
 
 
 @contextmanager
-def hooked(run: "Run") -> Iterator[None]:
-    with _lock:
-        if not _blocks:
-            _install(_patches)
-        _blocks.append(run)
+def on_this_thread(run: "Run") -> Iterator[None]:
     _running.runs.append(run)
     try:
         with torch._C._IncludeDispatchKeyGuard(_KEY), whole_ops_seen(True):
             yield
     finally:
         _running.runs.pop()
+
+
+@contextmanager
+def hooked(run: "Run") -> Iterator[None]:
+    with _lock:
+        if not _blocks:
+            _install(_patches)
+        _blocks.append(run)
+    try:
+        with on_this_thread(run):
+            yield
+    finally:
         with _lock:
             _blocks.remove(run)
             if not _blocks:

@@ -84,6 +84,8 @@ class _Dispatch(TorchDispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if types and any(map(_is_wrapper, tensors_in(args, kwargs))):
             return NotImplemented  # it first turns the op into ops on plain tensors, which come here
+        if not self._run._owns(tensors_in(args, kwargs)):
+            return func(*args, **kwargs)
         if func._can_decompose():  # such as linear, which arrives whole in inference mode
             with self:
                 return func.decompose(*args, **kwargs)
@@ -95,6 +97,9 @@ class _Dispatch(TorchDispatchMode):  # type: ignore[misc]
 
 class Run:
     """The ops that ran within a `with` block. Make one with `tiletwin.torch.emulate`."""
+
+    _autocast_type = "cpu"
+    """The device type whose autocast state is the card's."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._places, self._updates, self._mode = ledger, Places(), Updates(), _Dispatch(self)
@@ -183,8 +188,6 @@ class Run:
             inputs = {key: value for key, value in kwargs.items() if key != "out"}
             result = self._offer(op, self._ops[op], args, inputs, lambda: blank_results(func, args, kwargs), target)
             result = func(*args, **kwargs) if result is None else result
-        elif not self._owns(tensors):
-            result = func(*args, **kwargs)
         elif (op in _ops.CALLS_PRODUCTS or "::" in op) and tensors and all(_is_plain(x) for x in tensors):
             result = self._look_inside(op, func, args, kwargs)
         else:

@@ -31,8 +31,6 @@ def require_known_release() -> str:
             f"Triton {release} is not modelled, since its internals differ. The releases that work are "
             f'{" and ".join(RELEASES)}. Run: pip install "tiletwin[triton]"'
         )
-    if triton.knobs.runtime.interpret:
-        raise NotModelledError("TRITON_INTERPRET is set, so Triton's own interpreter would run the kernels. Unset it.")
     return release
 
 

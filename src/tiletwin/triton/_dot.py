@@ -100,6 +100,7 @@ class _TileUnit(Composer):
         self._state, self._site, self._total = state, Site("tl.dot", state.code.name, "dot"), total
         if (device := state.ledger.device_at(self._site)) is None:
             raise NotModelledError("An override cannot leave tl.dot to the CPU")
+        device = device.replace(preset=None)  # a script's device names PyTorch's, which would choose as cuBLAS does
         own = device.settings
         self._order = slice(None) if own.keys() & {"dtype", "instruction"} else lowered.order
         chosen = device if "dtype" in own else device.replace(**lowered.settings | own)

@@ -12,6 +12,7 @@ from triton.runtime.jit import TensorWrapper
 
 from tiletwin._errors import InputError
 from tiletwin._models.ledger import Ledger
+from tiletwin.torch._hooks import current_run
 from tiletwin.triton._access import TileDescriptor
 from tiletwin.triton._compiler import Compilation
 from tiletwin.triton._ir import dtype_of
@@ -44,10 +45,8 @@ def _every_storage() -> list[Any]:
 class EmulatedKernel:
     """What a launch or `warmup` returns. Attributes such as `asm` and `metadata` are the real compiled kernel's."""
 
-    def __init__(
-        self, code: Compilation, types: Sequence[Any], ledger: Ledger, before_writing: Callable[[Any], None]
-    ) -> None:
-        self._code, self._types, self._ledger, self._before_writing = code, types, ledger, before_writing
+    def __init__(self, code: Compilation, types: Sequence[Any], ledger: Ledger) -> None:
+        self._code, self._types, self._ledger = code, types, ledger
         self._program = KernelProgram(code, ledger)
         self._parameters = re.findall(r"%arg\d+: (!tt\.\w+|\w+)", self._program.entry.text)
 
@@ -82,16 +81,12 @@ class EmulatedKernel:
         with torch._C.DisableTorchFunction():  # which would say that a stand-in's tensors are on the card
             values, storages = self._values(arguments)
             memory = CardMemory(storages + (_every_storage() if self._program.follows_pointers else []))
-        for storage in storages:
-            self._before_writing(storage)
-        ran, ledger = self._program.launch(extents, values, memory), self._ledger
+        if run := current_run():  # it keeps copies of weights, and cannot see a kernel's stores
+            for storage in storages:
+                run._weights.pop(storage, None)
+        ran = self._program.launch(extents, values, memory)
         for name in sorted({name for name, _ in ran}):
-            op, doubts = f"tl.{name}", {f"{self._code.name}: {doubt}" for of, doubt in ran if of == name and doubt}
-            ledger.on_device[op] += 1
-            ledger.exact_calls[op] += not doubts
-            if doubts:
-                ledger.approximate.add(op)
-                ledger.why_approximate[op] |= doubts
+            self._ledger.count(f"tl.{name}", [f"{self._code.name}: {why}" for of, why in ran if of == name and why])
 
     def _values(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """One for each parameter of the IR, and the tensors' storages."""

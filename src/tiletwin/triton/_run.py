@@ -6,13 +6,14 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
 import triton
 from triton.runtime import Autotuner, JITFunction, driver
+from triton.runtime.interpreter import InterpretedFunction
 
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError, NotModelledError
@@ -26,6 +27,10 @@ from tiletwin.triton._kernel import EmulatedKernel
 ConfigChoice: TypeAlias = int | Mapping[str, object] | triton.Config | Callable[[str, list[Any]], Any]
 _TUNE, _PRUNE = Autotuner.run, Autotuner.prune_configs
 _compiled: WeakKeyDictionary[Any, dict[str, Compilation]] = WeakKeyDictionary()
+
+
+def refuse_interpreter() -> NoReturn:
+    raise NotModelledError("TRITON_INTERPRET was set, so Triton's own interpreter would run this kernel. Unset it.")
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -74,6 +79,7 @@ class TritonRun:
             for owner, name, value in (
                 (driver, "_active", self._driver),
                 (JITFunction, "run", lambda *args, **kwargs: self._launch(*args, **kwargs)),
+                (InterpretedFunction, "run", lambda *args, **kwargs: refuse_interpreter()),
                 (Autotuner, "run", lambda *args, **kwargs: self._tune(*args, **kwargs)),
                 (Autotuner, "prune_configs", lambda tuner, kwargs: self._chosen_first(tuner, kwargs)),
                 (Autotuner, "_bench", lambda *args, **kwargs: [0.0]),  # of equal times, Triton takes the first
@@ -84,9 +90,6 @@ class TritonRun:
 
     def __exit__(self, *_: object) -> None:
         self._exits.pop().close()
-
-    def _before_writing(self, storage: Any) -> None:
-        """A kernel's stores go round PyTorch's dispatcher, so whatever keeps a copy of a tensor must be told."""
 
     def _chosen_first(self, tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
         name, configs = tuner.base_fn.__name__, list(_PRUNE(tuner, kwargs))
@@ -124,10 +127,11 @@ class TritonRun:
                 warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # news of a later release
                 options, *signature = function._pack_args(backend, kwargs, arguments, specialisation, given)
             code = _compiled[function][key] = Compilation(function.ASTSource(function, *signature), backend, options)
+        for (name, _), (value, scope) in function.used_global_vals.items():
+            if scope.get(name) != value:
+                raise InputError(f"The global {name} has changed since {code.name} was compiled, which Triton forbids.")
         if code not in self._kernels:
-            self._kernels[code] = EmulatedKernel(
-                code, [kind for kind, _ in specialisation], self._ledger, self._before_writing
-            )
+            self._kernels[code] = EmulatedKernel(code, [kind for kind, _ in specialisation], self._ledger)
         return self._kernels[code], arguments
 
 

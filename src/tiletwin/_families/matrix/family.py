@@ -21,3 +21,4 @@ def _core(device: MatrixDevice) -> IeeeCore:
 
 
 FAMILY = Family(_engine, _core, defaults, diagnosing, explaining, tuning, snippets, hosting)
+STAND_IN = "tiletwin._cuda"

@@ -69,7 +69,7 @@ class PhiloxStream:
     def uniform(self, count: int, fmt: Format = FP32, low: float = 0, high: float = 1) -> Array:
         """`uniform_`, and so `rand`."""
         start, stop = cast(np.array([low, high], np.float32), fmt)
-        draws = _Uniform.of().apply(np.float32, self._launch(count).ravel()[:count])
+        draws = _Uniform.of().apply(np.float32, self.words(count))
         values = cast(maths.evaluate("fma", draws, cast(np.array([stop - start]), fmt), np.array([start])), fmt)
         values[values == stop] = start
         return values
@@ -81,6 +81,10 @@ class PhiloxStream:
         for index, wave in enumerate(("mufu.sin", "mufu.cos")):
             draws[:, index::2] = _BoxMuller.of(wave).apply(np.float32, words[:, 0::2], words[:, 1::2])
         return cast(maths.evaluate("fma", draws.ravel()[:count], *np.array([std, mean], np.float32)), fmt)
+
+    def words(self, count: int) -> Array:
+        """One of 32 bits for each element, as `randint` takes them."""
+        return self._launch(count).ravel()[:count]
 
     def dropout(self, x: Array, p: float, fmt: Format = FP32) -> tuple[Array, Array]:
         """The result and the mask of `native_dropout`, for 0 < p < 1 and x in the order of its memory."""
