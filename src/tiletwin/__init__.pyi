@@ -10,6 +10,7 @@ from . import (
     tiles as tiles,
     torch as torch,
     triton as triton,
+    ttnn as ttnn,
 )
 from ._analysis.diagnose.verdict import Diagnosis as Diagnosis, diagnose as diagnose
 from ._analysis.explain.attribution import Explanation as Explanation, explain as explain
