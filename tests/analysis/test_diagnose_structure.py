@@ -145,6 +145,12 @@ def test_a_variance_in_one_pass_is_no_fault():
     assert pattern_of("layer_norm", x, observed=dump * np.float32(1.01), device="h100:dtype=fp32")[0] == "output scaled"
 
 
+def test_the_zeros_of_a_relu_say_nothing_of_the_noise():
+    bias = BIAS * 16 - 8
+    dump = np.maximum(A @ B + bias, 0)
+    assert tw.diagnose("linear", A, B.T, bias, activation="relu", observed=dump, device="p150:dtype=fp32").fault is None
+
+
 def test_a_match_on_few_bits_may_be_luck():
     a, b = A[:1], B[:, :2]
     found = tw.diagnose("matmul", a, b, observed=tw.matmul(a, b, device=H100, split_k=8), device=H100)
@@ -182,14 +188,14 @@ class TestFusedKernels:
     @pytest.mark.parametrize(
         ("finish", "pattern"),
         [
-            (lambda y: torch.nn.functional.gelu(y + BIAS), None),
-            (lambda y: y + BIAS, "activation left out"),
-            (lambda y: torch.relu(y + BIAS), "wrong activation"),
-            (lambda y: torch.nn.functional.gelu(y) + BIAS, "activation before the bias"),
+            (lambda y, bias: torch.nn.functional.gelu(y + bias), None),
+            (lambda y, bias: y + bias, "activation left out"),
+            (lambda y, bias: torch.relu(y + bias), "wrong activation"),
+            (lambda y, bias: torch.nn.functional.gelu(y) + bias, "activation before the bias"),
         ],
     )
     def test_linear_with_an_activation(self, finish, pattern):
-        dump = finish(torch.from_numpy(bf16(A) @ bf16(B / 16))).bfloat16()
+        dump = finish(torch.from_numpy(bf16(A) @ bf16(B / 16)), torch.from_numpy(BIAS)).bfloat16()
         found = tw.diagnose(
             "linear", A, B.T / 16, BIAS, activation="gelu", observed=dump, device=f"{H100},out_dtype=bf16"
         )

@@ -65,7 +65,9 @@ class RoundingLimits:
         self.family, self.format = family_of(self.device).diagnosing, findings.format
         self.differs = dump.differs(findings.prediction)
         self.scale = scales(call, findings.prediction)
-        self.sample_scale = self.sample.window.of(self.scale)
+        # The zeros of a relu or a mask are right in any kernel, and say nothing of its noise.
+        is_zero = (self.sample.observed == 0) & (self.sample.call.reference == 0)
+        self.sample_scale = np.where(is_zero, np.nan, self.sample.window.of(self.scale))
 
     def _reorderings(self, call: OpCall) -> list[Array]:
         """The closest device's result before its last rounding, and then the same in other orders."""
@@ -113,7 +115,7 @@ class RoundingLimits:
 
     def _with_groups(self, wrong: Array, errors: Array) -> Array:
         """A few wrong elements make their rows stand out too, so those count only if they are wrong throughout."""
-        counted = np.isfinite(errors) & ~wrong
+        counted = np.isfinite(errors) & ~wrong & (self.differs | (self.observed != 0))
         found = _standing_out(np.where(counted, np.square(errors), 0), counted, self.yardstick.usual)
         return np.asarray(wrong | (found & self.differs))
 

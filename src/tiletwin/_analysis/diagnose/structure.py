@@ -140,7 +140,8 @@ class Structure:
         is_proof = is_proof or (yardstick is self.yardstick and self._bears_the_mark(suspicion, change))
         is_widespread = bool(np.mean(np.square(change) > size / 100) > 1 / 3)
         whole = Match(explained, suspicion.pattern, suspicion.detail, is_proof, is_widespread)
-        if suspicion.may_be_partial and 0.1 < (share := self._multiple(change)) < 10 and abs(share - 1) > 0.05:
+        may_be_partial = suspicion.may_be_partial and not self.is_local
+        if may_be_partial and 0.1 < (share := self._multiple(change)) < 10 and abs(share - 1) > 0.05:
             explained, is_proof = _by_size(yardstick, lambda x: x - share * change, 1, yardstick.least_structure)
             # The nearer the whole mistake, the better it names the fault.
             explained = 1 - (1 - explained) * (1.15 + 0.05 * abs(np.log(share)))
@@ -208,7 +209,8 @@ class Structure:
         if first.explained < PROVEN and not first.is_proof:
             first = next((match for match in rest if match.is_proof), first)
         for other in rest:
-            if other.pattern != first.pattern and 0 < 1 - other.explained < 1.1 * (1 - first.explained) < 1 - PROVEN:
+            is_another = other.pattern != first.pattern and other.explained < first.explained
+            if is_another and 1 - other.explained < 1.1 * (1 - first.explained) < 1 - PROVEN:
                 also = f"or else {other.pattern}" + (f", {other.detail}" if other.detail else "")
                 return first._replace(detail="; ".join(filter(None, (first.detail, also))), is_proof=is_proven)
         return first._replace(is_proof=is_proven)

@@ -17,6 +17,7 @@ from tiletwin._ops.op_call import OpCall
 
 _LARGEST_COPIED = 2**22
 _MOST_PRODUCTS = 2**35
+_SCALINGS = (0.5, 0.95, 1.05, 2)
 _FACTORS = (0, 1e-3, 1e-2, 0.1, 1 / TILE, 0.5, 2, 10, TILE, 100, 1000)
 
 
@@ -66,7 +67,7 @@ def _of_operands(call: OpCall) -> Iterator[Mistake]:
         if name not in call.op.required:
             yield from _of_optional(labels[name], name, x)
         elif name not in call.geometry.factors[1:]:
-            yield from (Mistake(f"{name} scaled", f"by {by}", {name: widen(x) * by}) for by in (0.5, 2))
+            yield from (Mistake(f"{name} scaled", f"by {by}", {name: widen(x) * by}) for by in _SCALINGS)
     for name, x in arrays.items():
         yield from _of_layout(labels[name], name, x)
     for (first, x), (second, y) in combinations(arrays.items(), 2):

@@ -63,7 +63,7 @@ class Yardstick:
             counted & np.isfinite([sample.observed, self.scale, *sound.centres, *sound.own]).all(0)
         )
         self.count, own_error = int(self.counted.sum()), np.abs(predicted - self.reference)
-        relative = (own_error / self.scale)[self.counted & (self.scale > 0)]
+        relative = (own_error / self.scale)[self.counted & (self.scale > 0) & (self.reference != 0)]
         self.level = max(1.5 * float(np.median(relative)) if relative.size else 0, precision.stored / 4)
         noise = np.maximum(self.noise(self.scale, self.resolution), own_error / 3)
         self.weights = np.where(self.counted, 1 / noise, 0)
