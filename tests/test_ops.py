@@ -191,7 +191,7 @@ def test_bad_calls_are_refused(call, message):
 
 
 def test_help_shows_the_real_keywords():
-    assert list(inspect.signature(tw.linear).parameters)[:5] == ["x", "w", "bias", "device", "threads"]
+    assert " ".join(inspect.signature(tw.log_softmax).parameters) == "x axis device threads progress settings"
     assert list(inspect.signature(tw.reference.sum).parameters) == ["x", "axis", "scaler"]
 
 
