@@ -86,7 +86,7 @@ def test_maths_vectors(function):
     assert_same_words(maths.evaluate(function, x), expected)
 
 
-@pytest.mark.parametrize("function", ["exp", "log", "tanh", "erf", "sin", "cos"])
+@pytest.mark.parametrize("function", ["exp", "log", "log2", "tanh", "erf", "sin", "cos"])
 def test_maths_equal_nvrtcs_code(function):
     x = inputs(1, 40)
     expected = floats(*(interpret(f"{function}f(x)", word) for word in x.view(np.uint32).tolist()))

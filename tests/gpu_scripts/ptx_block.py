@@ -76,7 +76,9 @@ def run_block(kernel, arrays, device):
         return memory[addresses.astype(int)[:, None] + np.arange(size)].view(f"u{size}")[:, 0].astype(np.uint64)
 
     body = re.sub(
-        r"//.*|\.loc.*|\$L\w+:|(?m:^\s*[{}]\s*$)", "", kernel.asm["ptx"].partition("%bb.0:")[2].partition("ret;")[0]
+        r"//.*|\.(loc|pragma).*|\$L\w+:|(?m:^\s*[{}]\s*$)",
+        "",
+        kernel.asm["ptx"].partition("%bb.0:")[2].partition("ret;")[0],
     )
     for statement in filter(None, map(str.strip, body.split(";"))):
         guard, instruction, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", statement, re.DOTALL).groups()

@@ -66,7 +66,7 @@ def test_tensors_stay_on_the_cpu_until_they_are_moved(card):
     assert not any(
         z.is_cuda for z in (x.copy_(y), x.view_as(y), torch.zeros_like(y, device="cpu"), torch.tensor([y[0]]))
     )
-    assert (repr(x), repr(y)) == ("tensor([1., 1.])", "tensor([1., 1.], device='cuda:0')")
+    assert (repr(x), f"{y}") == ("tensor([1., 1.])", "tensor([1., 1.], device='cuda:0')")
     with torch.device("cuda"):
         assert nn.Linear(2, 2).weight.is_cuda
         assert not torch.ones(2, device="cpu").is_cuda
@@ -222,8 +222,8 @@ _SUITE = """
 import pytest, torch
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
-def test_tf32_differs_from_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_tf32_differs_from_the_cpu():
+    torch.backends.cuda.matmul.allow_tf32 = True
     a = torch.randn(64, 64)
     assert 1e-3 < ((a.cuda() @ a.cuda()).cpu() - a @ a).abs().max() < 0.1
     torch.testing.assert_close(a.cuda() @ a.cuda(), (a @ a).cuda(), atol=0.1, rtol=0)

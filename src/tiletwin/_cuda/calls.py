@@ -21,7 +21,7 @@ _OF_CARD = {
     **{_CLASS.device.__get__: CARD, _CLASS.is_cuda.__get__: True, _CLASS.is_cpu.__get__: False},
     _CLASS.get_device: 0,
 }
-_CALL_BACK = {_CLASS.backward, torch.autograd.backward, torch.autograd.grad, _CLASS.__repr__}
+_CALL_BACK = {_CLASS.backward, torch.autograd.backward, torch.autograd.grad, _CLASS.__repr__, _CLASS.__format__}
 """They run the program's own code, or ask where a tensor is."""
 _UNTOUCHED = {"__get__", "__set__", "_parse_to", "device", "size", "dim", "stride", "numel", "data_ptr"}
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)

@@ -23,7 +23,7 @@ def _layer_norm_backward(func: Any, grad: Tensor, x: Tensor, shape: list[int], *
     return tuple(y if y is None else y.to(like.dtype) for y, like in zip(found, (x, *rest[2:4]), strict=True))
 
 
-class _Call(threading.local):
+class _ProgramCall(threading.local):
     is_on_card = False
     """Whether the program's current call is. Its factories then make the card's tensors, though they take none."""
     generator: CardGenerator | None = None
@@ -34,7 +34,7 @@ class CardRun(Run):
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
-        self.call, self.allocations = _Call(), Allocations()
+        self.call, self.allocations = _ProgramCall(), Allocations()
         self.generator = self.new_generator()
         self.generator.seed()
 

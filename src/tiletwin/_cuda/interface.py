@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 import torch.utils.checkpoint
@@ -44,8 +44,19 @@ class _Selected(nullcontext[None]):
         super().__init__()
 
 
-def _no_graphs(*args: object, **kwargs: object) -> NoReturn:
-    raise NotModelledError("CUDA graphs are not modelled. Call the captured code itself, which gives the same bits.")
+class _RefusedGraph:
+    """A class, since libraries name CUDA's in their annotations."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise NotModelledError(
+            "CUDA graphs are not modelled. Call the captured code itself, which gives the same bits."
+        )
+
+
+def _set_default_type(kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
+    torch.set_default_device(CARD if ".cuda" in name else None)
 
 
 def _generator_class(run: CardRun) -> type:
@@ -145,7 +156,7 @@ def replacements(run: CardRun, card: GpuCard, total_memory: Callable[[], int]) -
     }
     cuda = shared | _card(card, total_memory) | _seeds(run.generator)
     cuda |= {f"{name}Tensor": _legacy_class(f"{name}Tensor") for name in _LEGACY_TYPES}
-    cuda |= dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables"), _no_graphs)
+    cuda |= dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables"), _RefusedGraph)
     cuda |= {"Event": HostEvent, "Stream": InstantStream, "default_generators": (run.generator,), "_initialized": True}
     cuda["is_current_stream_capturing"] = _always(False)
     for owner, names in (
@@ -154,8 +165,10 @@ def replacements(run: CardRun, card: GpuCard, total_memory: Callable[[], int]) -
     ):
         yield from ((owner, name, value) for name, value in names.items() if hasattr(owner, name))
     yield from ((torch.cuda.nvtx, name, _always(0)) for name in ("range_push", "range_pop", "mark"))
+    yield torch, "set_default_tensor_type", _set_default_type
     yield torch, "Generator", _generator_class(run)
     yield torch.Tensor, "pin_memory", lambda x, device=None: x.clone()
+    yield torch.nn.parallel.comm, "scatter", lambda tensor, *args, **kwargs: (tensor.cuda(),)
     yield torch.backends.cuda, "is_built", _always(True)
     yield torch.backends.cudnn, "is_acceptable", _always(False)
     yield (torch.version, "hip", "7.0") if card.gfx else (torch.version, "cuda", "13.0")

@@ -9,6 +9,7 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,8 @@ from tiletwin.triton._ir import Operation, parse, resolved_lines
 
 RELEASES = {"3.7.1": "chain", "3.9.0": "tree"}
 """Those whose IR and lowering have been checked, with the order in which a thread reduces its own elements."""
+_OLDEST_READABLE = 75
+"""The disassembler that Triton ships refuses Volta's code, so Turing's stands for it."""
 
 
 def require_known_release() -> str:
@@ -47,16 +50,23 @@ class Compilation:
     def __init__(self, source: Any, backend: Any, options: Any) -> None:
         self.name, self.options, self.target = str(source.name), options, backend.target
         self.release, self.is_nvidia = require_known_release(), backend.target.backend == "cuda"
-        self._context = ir.context()
+        self._backend = backend
         self._stages: dict[str, Any] = {}
         self._metadata = {"target": self.target, **vars(options)}
-        ir.load_dialects(self._context)
-        backend.load_dialects(self._context)
         backend.add_stages(self._stages, options, source.language)
         helpers = backend.get_codegen_implementation(options), backend.get_module_map()
-        module = self._stages["ttir"](source.make_ir(self.target, options, *helpers, self._context), self._metadata)
+        module = self._stages["ttir"](
+            source.make_ir(self.target, options, *helpers, self._new_context()), self._metadata
+        )
         self._located, self._text = str(module), module.str_nodebug()
         self.module = parse(self._text)
+
+    def _new_context(self) -> Any:
+        """None is kept, since Triton's bindings complain of each that is alive when Python ends."""
+        context = ir.context()
+        ir.load_dialects(context)
+        self._backend.load_dialects(context)
+        return context
 
     def place_of(self, operation: Operation) -> str:
         """In the user's source."""
@@ -67,8 +77,8 @@ class Compilation:
     @cached_property
     def _gpu_lines(self) -> dict[int, list[str]]:
         with _saved("kernel.ttir", self._text.encode()) as path:
-            module = ir.parse_mlir_module(path, self._context)
-        module.context = self._context
+            module = ir.parse_mlir_module(path, context := self._new_context())
+        module.context = context
         found = defaultdict(list)
         for line in resolved_lines(str(self._stages["ttgir"](module, self._metadata))):
             for number in re.findall(r'kernel\.ttir":(\d+)', line):
@@ -82,8 +92,13 @@ class Compilation:
     @cached_property
     def binary(self) -> Any:
         """Triton keeps it in its own cache."""
+        target, options = self.target, vars(self.options)
+        if self.is_nvidia and target.arch < _OLDEST_READABLE:
+            target, options = replace(target, arch=_OLDEST_READABLE), options | {"arch": f"sm{_OLDEST_READABLE}"}
         with _saved("kernel.ttir", self._text.encode()) as path:
-            return triton.compile(path, self.target, vars(self.options))
+            compiled = triton.compile(path, target, options)
+        compiled.src = None  # which holds a module, of which the bindings would complain too
+        return compiled
 
     def inspected(self, tool: str, *flags: str) -> str:
         """What one of the NVIDIA tools that Triton ships prints for the binary."""
