@@ -34,7 +34,8 @@ def members(kind):
     if dataclasses.is_dataclass(kind):
         fields = [f"`{item.name}`" for item in dataclasses.fields(kind) if not item.name.startswith("_")]
         yield f"- Fields: {', '.join(fields)}."
-    for name, member in vars(kind).items():
+    own = (base for base in reversed(kind.__mro__) if base.__module__.startswith("tiletwin"))
+    for name, member in {name: x for base in own for name, x in vars(base).items()}.items():
         if not name.startswith("_") and (isinstance(member, property) or callable(getattr(kind, name))):
             title = f"`{name}`" if isinstance(member, property) else spelled(name, getattr(kind, name))
             summary = " ".join(described(getattr(kind, name)).split())

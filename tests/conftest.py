@@ -11,6 +11,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of PyTorch and Numba again
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports frozen objects as leaks
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

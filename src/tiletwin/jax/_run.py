@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from tiletwin._models.arithmetic import Arithmetic
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike, Site
 from tiletwin._models.report import RunReport
+from tiletwin._models.run import FrontendRun
 from tiletwin._ops.catalogue import resolve
 from tiletwin.jax._dot import Contraction, operand_types, with_library
 from tiletwin.jax._float_mode import FloatMode
@@ -28,22 +29,16 @@ _current = jax.make_user_context(None)
 """Part of the key of each of JAX's caches, so that code compiled outside a block is not reused inside it."""
 
 
-class JaxRun:
+class JaxRun(FrontendRun):
     """The products that ran within a `with` block. Make one with `tiletwin.jax.emulate`."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._mode = ledger, FloatMode()
+        super().__init__(ledger)
+        self._mode = FloatMode()
         self._one_at_a_time = threading.Lock()  # XLA may run independent products on several threads
-        self._exits: list[ExitStack] = []
 
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            stack.enter_context(_current(self))
-            self._exits.append(stack.pop_all())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.pop().close()
+    def _take_over(self, stack: ExitStack) -> None:
+        stack.enter_context(_current(self))
 
     @property
     def ops(self) -> dict[str, dict[str, int]]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,7 +14,7 @@ from tiletwin._devices.base import Device
 from tiletwin._errors import InputError, NotModelledError
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike, Site
-from tiletwin._models.report import RunReport
+from tiletwin._models.run import FrontendRun
 from tiletwin._ops.family import family_of
 from tiletwin.torch import _hooks, _ops
 from tiletwin.torch._flags import flags_at, is_cudnns
@@ -95,14 +95,15 @@ class _Dispatch(TorchDispatchMode):  # type: ignore[misc]
             return self._run._dispatch(func, args, kwargs)
 
 
-class Run:
+class Run(FrontendRun):
     """The ops that ran within a `with` block. Make one with `tiletwin.torch.emulate`."""
 
     _autocast_type = "cpu"
     """The device type whose autocast state is the card's."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._places, self._updates, self._mode = ledger, Places(), Updates(), _Dispatch(self)
+        super().__init__(ledger)
+        self._places, self._updates, self._mode = Places(), Updates(), _Dispatch(self)
         device, hosting = ledger.device, ledger.hosting
         self._is_native = is_native(device)
         if device._preset and device.settings["preset"] == hosting.usual_preset(device):
@@ -111,27 +112,11 @@ class Run:
             self._ops = _ops.EVERY_OP if hosting.takes_vector_ops(device) else MATRIX_OPS
         self._weights: Weights = WeakIdKeyDictionary()
         self._units: dict[Hashable, TensorSite | None] = {}
-        self._exits: list[ExitStack] = []
 
-    @property
-    def ops(self) -> dict[str, dict[str, int]]:
-        """Counts by op name under `device` and `cpu`. Views are left out."""
-        return self._ledger.ops
-
-    def report(self) -> RunReport:
-        """The counts, the ops that were rejected or approximate, what was assumed, and the time of the matmuls."""
-        return self._ledger.report()
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            stack.callback(self._weights.clear)  # a change to a parameter is seen only within the block
-            for context in (_hooks.hooked(self), self._places.following(), self._updates.following(), self._mode):
-                stack.enter_context(context)
-            self._exits.append(stack.pop_all())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.pop().close()
+    def _take_over(self, stack: ExitStack) -> None:
+        stack.callback(self._weights.clear)  # a change to a parameter is seen only within the block
+        for context in (_hooks.hooked(self), self._places.following(), self._updates.following(), self._mode):
+            stack.enter_context(context)
 
     def _is_running(self) -> bool:
         return _hooks.current_run() is self

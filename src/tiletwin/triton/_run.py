@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError, NotModelledError
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike
-from tiletwin._models.report import RunReport
+from tiletwin._models.run import FrontendRun
 from tiletwin.triton._compiler import Compilation, require_known_release
 from tiletwin.triton._driver import StandInDriver
 from tiletwin.triton._kernel import EmulatedKernel
@@ -52,44 +52,32 @@ def _picked(choice: ConfigChoice, kernel: str, configs: list[Any]) -> Any:
     return found[0]
 
 
-class TritonRun:
-    """The kernels that ran within a `with` block. Make one with `tiletwin.triton.emulate`."""
+class TritonRun(FrontendRun):
+    """The kernels that ran within a `with` block. Make one with `tiletwin.triton.emulate`.
+
+    An op counts once for each launch in which it ran, and the report lists the configs that were taken.
+    """
 
     def __init__(self, ledger: Ledger, config: ConfigChoice = 0, tensors_on: str = "cpu") -> None:
         if (card := ledger.device._card) is None:
             raise NotModelledError(f"Triton has no target for {ledger.device.name}. Choose an NVIDIA or AMD GPU.")
-        self._ledger, self._choice, self._driver = ledger, config, StandInDriver(card, torch.device(tensors_on))
+        super().__init__(ledger)
+        self._choice, self._driver = config, StandInDriver(card, torch.device(tensors_on))
         self._binders: dict[Any, Any] = {}
         self._kernels: dict[Compilation, EmulatedKernel] = {}
         self._tuned: defaultdict[Any, dict[Any, Any]] = defaultdict(dict)
         self._one_at_a_time = threading.RLock()
-        self._exits: list[ExitStack] = []
 
-    @property
-    def ops(self) -> dict[str, dict[str, int]]:
-        """Under `device`, the number of launches in which each of `tl.dot`, `tl.exp` and the rest ran."""
-        return self._ledger.ops
-
-    def report(self) -> RunReport:
-        """The counts, the operations that were approximate and why, and the configs that were taken."""
-        return self._ledger.report()
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            for owner, name, value in (
-                (driver, "_active", self._driver),
-                (JITFunction, "run", lambda *args, **kwargs: self._launch(*args, **kwargs)),
-                (InterpretedFunction, "run", lambda *args, **kwargs: refuse_interpreter()),
-                (Autotuner, "run", lambda *args, **kwargs: self._tune(*args, **kwargs)),
-                (Autotuner, "prune_configs", lambda tuner, kwargs: self._chosen_first(tuner, kwargs)),
-                (Autotuner, "_bench", lambda *args, **kwargs: [0.0]),  # of equal times, Triton takes the first
-            ):
-                stack.enter_context(patch.object(owner, name, value))
-            self._exits.append(stack.pop_all())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.pop().close()
+    def _take_over(self, stack: ExitStack) -> None:
+        for owner, name, value in (
+            (driver, "_active", self._driver),
+            (JITFunction, "run", lambda *args, **kwargs: self._launch(*args, **kwargs)),
+            (InterpretedFunction, "run", lambda *args, **kwargs: refuse_interpreter()),
+            (Autotuner, "run", lambda *args, **kwargs: self._tune(*args, **kwargs)),
+            (Autotuner, "prune_configs", lambda tuner, kwargs: self._chosen_first(tuner, kwargs)),
+            (Autotuner, "_bench", lambda *args, **kwargs: [0.0]),  # of equal times, Triton takes the first
+        ):
+            stack.enter_context(patch.object(owner, name, value))
 
     def _chosen_first(self, tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
         name, configs = tuner.base_fn.__name__, list(_PRUNE(tuner, kwargs))
