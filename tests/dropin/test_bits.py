@@ -67,7 +67,11 @@ def test_every_shared_vector(chip):
 
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["call"])
 def test_further_calls(case):
-    result = call(case, case["chip"])
-    assert result.approximate == ()
+    result, first = call(case, case["chip"]), case["args"][0]
+    # Without a weight, layer norm leaves -mean / deviation in the padding, which could raise a shared exponent.
+    is_exposed = case["call"] == "layer_norm" and first["dtype"].endswith("_b") and first["shape"][-1] % 16
+    expected = ["share an exponent"] if is_exposed and "weight" not in case["tensors"] else []
+    assert len(result.approximate) == len(expected)
+    assert all(map(str.__contains__, result.approximate, expected))
     assert result.dtype.name.lower() == case.get("dtype", result.dtype.name.lower())
     assert hashlib.sha256(result.to_numpy().astype("<f4").tobytes()).hexdigest()[:16] == case["sha256"]
