@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 import tiletwin as tw
 
-HELD_OUT = 3_000_000
+HELD_OUT = 4_000_000
 """No seed from here on was used in choosing diagnose's thresholds."""
 
 

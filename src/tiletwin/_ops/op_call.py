@@ -142,6 +142,9 @@ class OpCall:
         order = np.concatenate(
             [(moved[:, None] * block + np.arange(block)).reshape(-1), np.arange(count * block, self.depth)]
         )
+        if block > 1:  # no scale or exponent covers fewer than a face's row, so the order within one is free
+            faces = order[: self.depth // FACE * FACE].reshape(-1, FACE)
+            faces[...] = np.random.default_rng(seed).permuted(faces, axis=1)
         result, along = self.along_k(order).run(device), self.geometry.along
         return np.take(result, np.argsort(order), " mn".index(along)) if along else result
 

@@ -15,7 +15,7 @@ from tiletwin._analysis.diagnose.sensitivity import scales
 from tiletwin._analysis.diagnose.settings_search import Findings
 from tiletwin._analysis.diagnose.yardstick import Yardstick
 from tiletwin._arrays import Array
-from tiletwin._formats.catalogue import BF16, FP16, FP32
+from tiletwin._formats.catalogue import BF16, FP16, FP32, FP64
 from tiletwin._formats.tile_formats import FACE, SharedExponent
 from tiletwin._ops.family import family_of
 from tiletwin._ops.op_call import OpCall
@@ -103,6 +103,8 @@ class RoundingLimits:
         allowed = min(max(BEYOND_TYPICAL * typical, BEYOND_SAMPLE * self.order_noise), loosest)
 
         wrong = self.differs & (gaps > allowed * self.scale + last_place + 2.0**FP32.emin) & np.isfinite(gaps)
+        truth = self.call.reference
+        wrong &= ~(np.abs(self.observed - truth) < np.abs(centre - truth) / 2)  # there the prediction is what is off
         if 0 < np.count_nonzero(wrong) <= SPARSE * wrong.size and not self._beyond_reordering(wrong, centre):
             wrong[...] = False
         if np.count_nonzero(self.differs) > SPARSE * wrong.size:
@@ -174,7 +176,9 @@ class RoundingLimits:
         leeway = np.broadcast_to(self.precision.leeway(self.call), self.call.shape)
         is_pinned, beyond = self._is_pinned(), []
         for position, unrounded, spread in self._examine(self.differs):
-            noise = 0 if is_pinned else BEYOND_SAMPLE * max(spread, self.order_noise * self.scale[position])
+            noise = BEYOND_SAMPLE * max(spread, self.order_noise * self.scale[position])
+            if is_pinned:  # equal bits in a narrow format still leave fp32's own last places open
+                noise = 0 if self.format in (FP32, FP64) else self.precision.summed * self.scale[position]
             rounding = self.precision.last_place(self.observed[position[:2]])[position[2]]
             if not isinstance(self.format, SharedExponent):
                 rounding *= 0.5

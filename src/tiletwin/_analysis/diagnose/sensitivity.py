@@ -1,7 +1,7 @@
 """How far rounding can move each output of a call, whatever the kernel."""
 
 import math
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from tiletwin._ops.family import family_of
 from tiletwin._ops.op_call import OpCall
 from tiletwin._scoring.compare import last_place
 from tiletwin._units.panels import SIDES, Side
+
+_DRAWS = 16
 
 
 def _normalised_squares(x: Array, side: Side) -> tuple[Array, Array]:
@@ -33,16 +35,23 @@ def scales(call: OpCall, result: Array) -> Array:
             moved = np.hypot(moved, addend)
         return np.asarray(np.sqrt(np.square(moved) + np.square(result, dtype=np.float64)))
     given = {key: np.asarray(x) for key, x in call.arguments.items() if key in (*call.inputs, *call.op.operands)}
-    rng, moved, step = np.random.default_rng(0), np.zeros(call.shape), 2.0**-20
-    for _ in range(4):
+    rng, step = np.random.default_rng(0), 2.0**-20
+
+    def movement() -> Array:
         jiggled = {
             key: x.astype(np.float64) * (1 + step * rng.uniform(-1, 1, x.shape))
             for key, x in given.items()
             if x.dtype != bool
         }
-        moved = np.maximum(moved, np.abs(call.changed(**jiggled).reference - call.reference))
-    if call.geometry.factors:  # noise in the sum can carry it off the flat part of an activation
+        return np.asarray(np.abs(call.changed(**jiggled).reference - call.reference))
+
+    if call.geometry.factors:
+        # A sum of many jiggled terms is normal, so a few draws would leave some outputs' scales far too small.
+        moved = np.sqrt(2 * sum(np.square(movement()) for _ in range(_DRAWS)) / _DRAWS)
+        # Noise in the sum can carry it off the flat part of an activation.
         moved = np.maximum(moved, np.nan_to_num(moved).mean(-1, keepdims=True) / 2)
+    else:
+        moved = reduce(np.maximum, (movement() for _ in range(4)))
     return np.asarray(moved / step + np.abs(result))
 
 
