@@ -111,6 +111,8 @@ class Structure:
             return False
         if suspicion.may_be_absorbed and yardstick.size(suspicion.change) < yardstick.size(yardstick.resolution) / 2:
             return False
+        if np.all(np.abs(suspicion.change) <= yardstick.precision.leeway(self.sample.call)):
+            return False  # another usual form of the op may have just that bias
         if suspicion.pattern in (LOST, TWICE) and self._sums_stall:
             return False
         return all((mark * self._unbiased(errors)).sum() < 0.4 * size for errors, _ in yardstick.rivals)
