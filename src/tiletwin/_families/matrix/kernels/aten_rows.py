@@ -16,13 +16,15 @@ from tiletwin._families.matrix.kernels.steps import CudaSteps, Link
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import LibraryKernel
 from tiletwin._ops.stages import note
-from tiletwin._ops.vector.drivers import PIECE, Pooled
+from tiletwin._ops.vector.drivers import Pooled
 from tiletwin._parallel import ceil_div, spans
 from tiletwin._units.cuda import orders
 from tiletwin._units.cuda.orders import SOFTMAX_THREADS, WARP, Order
 
 INTERPRETED = Evidence("simulator", "PyTorch 2.13's sm_80 machine code, interpreted on a CPU")
 _SOFTMAX_CACHE_BYTES = 48 * 1024 - 128
+_BAND = 2**18
+"""Elements. With fewer, threads wait for one another in the Python between the kernels."""
 _Band = Callable[[Array, Array], Array]
 """Given some rows as the kernel reads them, and their numbers within the tensor. It ends with the output stage."""
 
@@ -37,7 +39,7 @@ def _in_bands(
             x = steps.load("input.x", rows[band].T).T if are_columns else steps.load("input.x", rows[band])
             return compute(x, numbers[band])
 
-    bands = spans(len(rows), 8 * ceil_div(PIECE, 8 * rows.shape[1]))
+    bands = spans(len(rows), 8 * ceil_div(_BAND, 8 * rows.shape[1]))
     if len(bands) == 1 and not execution.progress:
         return computed(bands[0])
     result = np.empty((len(rows), width), execution.core.result_type)
