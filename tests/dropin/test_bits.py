@@ -67,9 +67,11 @@ def test_every_shared_vector(chip):
 
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["call"])
 def test_further_calls(case):
-    result, first = call(case, case["chip"]), case["args"][0]
+    result = call(case, case["chip"])
     # Without a weight, layer norm leaves -mean / deviation in the padding, which could raise a shared exponent.
-    is_exposed = case["call"] == "layer_norm" and first["dtype"].endswith("_b") and first["shape"][-1] % 16
+    is_exposed = case["call"] == "layer_norm" and any(
+        x["dtype"].endswith("_b") and x["shape"][-1] % 16 for x in case["args"]
+    )
     expected = ["share an exponent"] if is_exposed and "weight" not in case["tensors"] else []
     assert len(result.approximate) == len(expected)
     assert all(map(str.__contains__, result.approximate, expected))
