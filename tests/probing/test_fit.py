@@ -23,7 +23,8 @@ def awkward_operands(formats, k, flavour, seed=0):
 def like_another(text):
     """These differ from a mode that is probed anyway only in their length, order or input format."""
     return (
-        any(part in text for part in ("amx.k8", "amx.k16", "bfdot", "wave_size", "tpu-v6e")) and "e4m3/e4m3" not in text
+        any(part in text for part in ("amx.k8", "amx.k16", "bfdot", "wave_size", "tpu-v6e", "blackwell-ultra"))
+        and "e4m3/e4m3" not in text
     )
 
 
@@ -69,7 +70,7 @@ def test_finds_the_floor_where_the_formats_reach_it(text, floor):
     assert tw.probe(text).features["floor"] == floor
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.slow] * (x >= 8)) for x in range(50)])
 def test_recovers_random_units(seed):
     box = random_box(seed)
     found = tw.probe(box, dtype=box.dtype, accumulate=box.accumulate)
@@ -131,6 +132,7 @@ def from_hex(words, name):
     return np.array([int(word, 16) for word in words], f"u{storage.itemsize}").view(storage).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_counter_example_is_real(tmp_path):
     def sorts_its_terms(a, b, c):
         terms = np.concatenate([a[:, None] * b.T, c[..., None]], -1)
