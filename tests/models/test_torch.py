@@ -334,12 +334,11 @@ def test_what_is_not_modelled_is_reported():
     assert {op: len(reasons) for op, reasons in run.report().rejected.items()} == {"mm": 2, "pow": 1}
 
 
-@torch.library.custom_op("tiletwin_tests::thread_count", mutates_args=())
-def thread_count(x: torch.Tensor) -> int:
-    return torch.get_num_threads()
-
-
 def test_small_ops_take_one_of_pytorchs_threads_and_the_setting_comes_back(request):
+    @torch.library.custom_op("tiletwin_threads::thread_count", mutates_args=())
+    def thread_count(x: torch.Tensor) -> int:
+        return torch.get_num_threads()
+
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(3)
