@@ -83,6 +83,8 @@ class Arithmetic(Composer):
         if evidence.approximate:
             self.mark_approximate(evidence.source if self.is_library else None)
         self.ledger.assumed.update(evidence.assumed)
+        if self.ledger.watcher:
+            self.ledger.watcher.resolved(name, device)
         if self.saves_inputs:
             self.ledger.save(self.site, op, arguments, self.device if "product" in op.steps else self.vectors)
         if "product" in op.steps and (geometry := op.geometry(arguments)).factors:

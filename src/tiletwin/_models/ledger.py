@@ -19,6 +19,7 @@ from tiletwin._formats.cast import widen
 from tiletwin._models.overrides import OverridesLike, Site, read_overrides
 from tiletwin._models.report import Copies, MatmulKind, RunReport, Saved, predict_time
 from tiletwin._models.schedules import read_schedules
+from tiletwin._models.watcher import Watcher
 from tiletwin._ops.family import family_of
 from tiletwin._ops.geometry import Arguments
 from tiletwin._ops.op import Op
@@ -47,6 +48,7 @@ class Ledger:
         self._matched: set[str] = set()
         self.rejected: defaultdict[str, set[str]] = defaultdict(set)
         self.why_approximate: defaultdict[str, set[str]] = defaultdict(set)
+        self.watcher: Watcher | None = None
         self.approximations = 0
         """Rises with each step that is marked approximate."""
         self.reset_counts()

@@ -179,7 +179,11 @@ class GraphPlan:
             op = OPS[node.op]
 
             def compute() -> Array:
-                return op(unit, node, *[read() for read in reads])
+                operands = [read() for read in reads]
+                result = op(unit, node, *operands)
+                if watcher := self._ledger.watcher:
+                    watcher.saw(unit.site, operands, result.reshape(shape))
+                return result
 
         def step() -> None:
             result = compute().reshape(shape)

@@ -1,0 +1,18 @@
+"""How a comparison sees each op of a run."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from tiletwin._arrays import Array
+from tiletwin._devices.base import Device
+from tiletwin._models.overrides import Site
+
+
+class Watcher(Protocol):
+    """While a ledger has one, a frontend runs its ops one by one, and tells it of each."""
+
+    def resolved(self, name: str, device: Device) -> None:
+        """One of our ops is about to run on this resolved device, for the framework's op that `saw` is given next."""
+
+    def saw(self, site: Site, operands: Sequence[object], result: Array) -> None:
+        """The arrays are lent only for the call. Operands that are not arrays are ignored."""
