@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from numba import config
 
 from tiletwin._errors import InputError
+from tiletwin._recording import recorder
 
 Task = Callable[[], None]
 Progress = Callable[[float], None]
@@ -39,6 +40,9 @@ def run_all(tasks: Sequence[Task], threads: int, progress: Progress | None = Non
     """Run every task. The calling thread works too, and it alone reports the fraction taken up."""
     if len(tasks) == 1 and not progress:
         tasks[0]()
+        return
+    if listener := recorder.get():
+        listener.tasks(tasks)
         return
     waiting = deque(tasks)
 

@@ -8,7 +8,7 @@ import operator
 import re
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,12 +21,12 @@ from numpy.typing import DTypeLike
 
 from tiletwin._arrays import Array
 from tiletwin._errors import TiletwinError
+from tiletwin._recording import recorder
 from tiletwin._simd.cache import cached_on_disk
-from tiletwin._simd.emitter import Buffer, Emitter, Pointer
+from tiletwin._simd.emitter import Buffer, Emitter
+from tiletwin._simd.entry import KernelEntry, Layout, define_entry
 from tiletwin._simd.values import Value
 
-_Layout = tuple[tuple[np.dtype[Any], int], ...]  # each argument's dtype and number of axes
-_Compiled = Callable[[tuple[Array, ...]], None]
 LANES = 16
 _SHARED_SOURCES = ("_simd/*.py", "_formats/*.py", "_units/*.py")
 _UNIT = re.compile(r"tiletwin\._units\.(\w+)")
@@ -37,9 +37,14 @@ _FLUSHING = (
     "The usual causes are torch.set_flush_denormal(True) and a library built with -ffast-math."
 )
 
-_compiled: dict[CompiledKernel, dict[_Layout, _Compiled]] = {}
+_compiled: dict[CompiledKernel, dict[Layout, Any]] = {}
 _by_key: dict[str, CompiledKernel] = {}
 _compiling = threading.Lock()
+
+
+def require_subnormals() -> None:
+    if _LEAST_NORMAL / 2 == 0:
+        raise TiletwinError(_FLUSHING)
 
 
 class CompiledKernel:
@@ -55,17 +60,27 @@ class CompiledKernel:
         return cls(*fields)
 
     @functools.cached_property
-    def _code(self) -> dict[_Layout, _Compiled]:
+    def _code(self) -> dict[Layout, Any]:
         return _compiled.setdefault(self, {})
 
     def __call__(self, *arrays: Array) -> None:
-        if _LEAST_NORMAL / 2 == 0:
-            raise TiletwinError(_FLUSHING)
+        require_subnormals()
+        if listener := recorder.get():
+            listener.kernel(self, arrays)
+        else:
+            self._function(arrays)(arrays)
+
+    def _function(self, arrays: Sequence[Array]) -> Any:
         layout = tuple(map(_LAYOUT_OF, arrays))
         if (function := self._code.get(layout)) is None:
             with _compiling:
                 function = self._code[layout] = self._code.get(layout) or _compile(self, layout)
-        function(arrays)
+        return function
+
+    def entry(self, arrays: Sequence[Array]) -> KernelEntry:
+        """How compiled code calls the kernel on arrays of these types."""
+        found: KernelEntry = self._function(arrays).entry
+        return found
 
 
 class LaneKernel(CompiledKernel):
@@ -99,7 +114,7 @@ class LaneKernel(CompiledKernel):
                 shape = np.broadcast(*operands).shape
                 operands = tuple(x if x.shape == shape else np.full(shape, x) for x in operands)
         result = np.empty(shape, dtype)
-        self(result.ravel(), *map(np.ndarray.ravel, operands))
+        self(result.ravel(), *[x.ravel() for x in operands])
         return result
 
 
@@ -122,7 +137,7 @@ def _source_digest(module: str) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
 
 
-def _compile(kernel: CompiledKernel, layout: _Layout) -> Any:
+def _compile(kernel: CompiledKernel, layout: Layout) -> Any:
     name = f"{type(kernel).__name__}_{hashlib.sha256(repr((kernel, layout)).encode()).hexdigest()[:20]}"
     key = f"{name}_{_source_digest(type(kernel).__module__)}"
     _by_key[key] = kernel
@@ -138,21 +153,23 @@ def _compile(kernel: CompiledKernel, layout: _Layout) -> Any:
     function = cached_on_disk(numba.njit(nogil=True, no_cfunc_wrapper=True)(run))
     function.compile(signature)
     function.disable_compile()
+    (result,) = function.overloads.values()
+    function.entry = KernelEntry.find(result.library, key)
     return function
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def _kernel_body(typing_context: Any, key: Any, arrays: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def indices(node: Any) -> tuple[Value, ...]:
-            return tuple(Value(builder, x, np.dtype(np.intp)) for x in cgutils.unpack_tuple(builder, node))
-
-        buffers = []
+        name, words = key.literal_value, []
         for array_type, node in zip(arrays, cgutils.unpack_tuple(builder, arguments[1]), strict=True):
             array = context.make_array(array_type)(context, builder, node)
-            start = Pointer(builder, array.data, np.dtype(array_type.dtype.name))
-            buffers.append(Buffer(start, indices(array.shape), indices(array.strides)))
-        _by_key[key.literal_value].emit(Emitter(builder), *buffers)
+            words.append(builder.ptrtoint(array.data, cgutils.intp_t))
+            words += cgutils.unpack_tuple(builder, array.shape) + cgutils.unpack_tuple(builder, array.strides)
+        layout = tuple((np.dtype(x.dtype.name), x.ndim) for x in arrays)
+        entry = define_entry(builder.module, name, layout, _by_key[name].emit)
+        table = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, words))
+        builder.call(entry, [builder.bitcast(table, entry.args[0].type)])
         return context.get_dummy_value()
 
     return types.void(key, arrays), generate
