@@ -23,4 +23,5 @@ def llama_prefix():
 def files(llama_prefix, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     llamas = {kind: random_models.llama(folder / f"{kind}.gguf", kind) for kind in ("F32", "F16", "Q8_0", "Q4_0")}
+    llamas |= {f"{x} experts": random_models.llama(folder / f"{x}-experts.gguf", x, experts=4) for x in ("F32", "Q8_0")}
     return llamas | {"rwkv6": random_models.rwkv6(folder / "rwkv6.gguf")}

@@ -23,7 +23,7 @@ def _write(path, architecture, blocks, width, hidden, describe, shapes, matrix_t
         is_matrix = len(shape) > 1 and "lerp" not in name and "first" not in name
         is_gain = name.endswith("weight") and ("norm" in name or "_ln" in name)
         values = values / np.float32(shape[-1] ** 0.5) if is_matrix else is_gain + np.float32(0.2) * values
-        kind = gguf.GGMLQuantizationType[matrix_type if is_matrix else "F32"]
+        kind = gguf.GGMLQuantizationType[matrix_type if is_matrix and "gate_inp" not in name else "F32"]
         writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -32,8 +32,13 @@ def _write(path, architecture, blocks, width, hidden, describe, shapes, matrix_t
     return path
 
 
-def llama(path, weights="F32", blocks=2, width=128, hidden=192, heads=4, shared_heads=2, vocabulary=VOCABULARY):
+def llama(
+    path, weights="F32", blocks=2, width=128, hidden=192, heads=4, shared_heads=2, vocabulary=VOCABULARY, experts=0
+):
     def describe(writer):
+        if experts:
+            writer.add_expert_count(experts)
+            writer.add_expert_used_count(2)
         writer.add_head_count(heads)
         writer.add_head_count_kv(shared_heads)
         writer.add_layer_norm_rms_eps(1e-5)
@@ -46,6 +51,9 @@ def llama(path, weights="F32", blocks=2, width=128, hidden=192, heads=4, shared_
         **dict.fromkeys(("ffn_gate", "ffn_up"), (hidden, width)),
         "ffn_down": (width, hidden),
     }
+    if experts:
+        block |= {f"{name}_exps": (experts, *block.pop(name)) for name in ("ffn_gate", "ffn_up", "ffn_down")}
+        block["ffn_gate_inp"] = experts, width
     shapes = {"token_embd": (vocabulary, width), "output": (vocabulary, width), "output_norm": (width,)}
     shapes |= {f"blk.{number}.{name}": shape for number in range(blocks) for name, shape in block.items()}
     shapes = {f"{name}.weight": shape for name, shape in shapes.items()}

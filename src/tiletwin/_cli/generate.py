@@ -30,6 +30,12 @@ def generate(
         int | None, typer.Option(metavar="N", help="Put only the last N blocks, and the output, on the device.")
     ] = None,
     context: Annotated[int, typer.Option(metavar="N", help="The most tokens of prompt and answer together.")] = 2048,
+    flash_attention: Annotated[
+        bool, typer.Option("--flash-attention", help="Use flash attention, as llama.cpp does by default.")
+    ] = False,
+    cache_type: Annotated[
+        str, typer.Option(metavar="TYPE", help="The cache's type, such as q8_0, or keys/values, as in q8_0/f16.")
+    ] = "f16",
     override: Annotated[
         list[str] | None,
         typer.Option(metavar="SELECTOR:SETTINGS", help=f"Other settings, or cpu, for some ops. {_SELECTOR}"),
@@ -54,6 +60,8 @@ def generate(
         device,
         layers=layers,
         context=context,
+        flash_attention=flash_attention,
+        cache_type=cache_type,
         overrides=override,
         save=save or (),
         save_to=save_to,

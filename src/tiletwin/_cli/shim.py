@@ -23,4 +23,4 @@ def shim(
     else:
         print_text(f"Built {path}. Use it like this, and keep -dev, without which the CPU may run instead:")
         variables = f"GGML_BACKEND_PATH={shlex.quote(str(path))} TILETWIN_DEVICE=wormhole"
-        print_text(f"{variables} llama-completion -dev TILETWIN -ngl 99 -fa off -m MODEL.gguf")
+        print_text(f"{variables} llama-completion -dev TILETWIN -ngl 99 -m MODEL.gguf")

@@ -17,7 +17,7 @@ from tiletwin._errors import InputError
 from tiletwin._files.atomic import replacing
 from tiletwin._formats.cast import widen
 from tiletwin._models.overrides import OverridesLike, Site, read_overrides
-from tiletwin._models.report import Copies, MatmulKind, RunReport, Saved, predict_time
+from tiletwin._models.report import Copies, MatmulKind, MemoryUse, RunReport, Saved, predict_time
 from tiletwin._models.schedules import read_schedules
 from tiletwin._models.watcher import Watcher
 from tiletwin._ops.family import family_of
@@ -49,6 +49,7 @@ class Ledger:
         self.rejected: defaultdict[str, set[str]] = defaultdict(set)
         self.why_approximate: defaultdict[str, set[str]] = defaultdict(set)
         self.watcher: Watcher | None = None
+        self.memory: MemoryUse | None = None
         self.approximations = 0
         """Rises with each step that is marked approximate."""
         self.reset_counts()
@@ -143,4 +144,5 @@ class Ledger:
             unused_selectors=[selector for selector in selectors if selector not in self._matched],
             calls={"exact": self.on_device.total() - inexact, "approximate": inexact},
             why_approximate={op: sorted(reasons) for op, reasons in self.why_approximate.items()},
+            memory=self.memory,
         )

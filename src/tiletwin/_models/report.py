@@ -43,6 +43,23 @@ class MatmulTime(Record):
 
 
 @dataclass(frozen=True)
+class MemoryUse(Record):
+    """The most that a framework has allocated on the device, against what the card has."""
+
+    needed_bytes: int
+    """Weights, cache and working buffers, in the framework's own formats. The driver's own memory is not counted."""
+    card_bytes: int | None
+    fits: bool | None
+
+    def _worded(self) -> str:
+        needed = f"{self.needed_bytes / 2**30:,.2f} GiB needed"
+        if self.card_bytes is None:
+            return f"{needed}; the card's memory is not known"
+        verdict = "fits" if self.fits else "DOES NOT FIT"
+        return f"{needed}, which {verdict} in the card's {self.card_bytes / 2**30:,.4g} GiB"
+
+
+@dataclass(frozen=True)
 class Saved(Record):
     """An op's real inputs."""
 
@@ -71,6 +88,8 @@ class RunReport(Record):
     """How many calls on the device were `exact`, and how many `approximate`."""
     why_approximate: dict[str, list[str]] = field(default_factory=dict)
     """The reasons by op, where they are known."""
+    memory: MemoryUse | None = None
+    """Where the framework allocates through the device, as llama.cpp does."""
 
     def _remark(self, op: str) -> str:
         if op in self.rejected:
@@ -85,6 +104,7 @@ class RunReport(Record):
             *[("copies", f"{copies.count} of views, {copies.bytes:,} bytes; {copies.skipped} skipped")]
             * (copies != Copies()),
             ("matmuls", self.matmul_time._worded()),
+            *([("memory", self.memory._worded())] if self.memory else []),
             *(("approximate", f"{op}: {why}") for op, reasons in self.why_approximate.items() for why in reasons),
             *(("assumed", choice) for choice in self.assumed),
             *(("saved for", saved.command) for saved in self.saved),

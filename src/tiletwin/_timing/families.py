@@ -7,7 +7,7 @@ from tiletwin._devices.base import Device
 from tiletwin._devices.settings import word
 from tiletwin._errors import NotModelledError, unknown
 from tiletwin._timing.calibration import Calibration
-from tiletwin._timing.gpu import calls
+from tiletwin._timing.gpu import calls, sheets
 from tiletwin._timing.ipu import kernels
 from tiletwin._timing.ipu.partitions import IpuSpace
 from tiletwin._timing.keywords import Keywords
@@ -27,15 +27,31 @@ class Pricing(NamedTuple):
     vector: JobReader | None
     """For every vector op alike."""
     plans: Callable[[Any, Sequence[PlannedGemm], Keywords, Calibration], Space[Any]] | None = None
+    memory_bytes: Callable[[Any], float] = lambda device: 0
 
 
 PRICING = {
     "matrix": Pricing(
-        {**dict.fromkeys(_MATMULS, calls.matmul_job), "attention": calls.attention_job}, calls.vector_job
+        {**dict.fromkeys(_MATMULS, calls.matmul_job), "attention": calls.attention_job},
+        calls.vector_job,
+        memory_bytes=lambda device: sheets.card_of(device).memory_bytes,
     ),
-    "tensix": Pricing(dict.fromkeys(_MATMULS, layout.matmul_job), layout.vector_job, TensixSpace),
+    "tensix": Pricing(
+        dict.fromkeys(_MATMULS, layout.matmul_job),
+        layout.vector_job,
+        TensixSpace,
+        lambda device: layout.card_of(device).dram_bytes,
+    ),
     "ipu": Pricing(dict.fromkeys((*kernels.KERNELS, *kernels.ALIASES), kernels.job), None, IpuSpace),
 }
+
+
+def memory_of(device: Device) -> int | None:
+    """The card's bytes of memory, if a data sheet gives them."""
+    try:
+        return round(PRICING[device._family].memory_bytes(device)) or None
+    except NotModelledError:
+        return None
 
 
 def make_job(kernel: str, device: Device, given: Mapping[str, object]) -> Job:

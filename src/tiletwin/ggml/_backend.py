@@ -11,7 +11,8 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._models.ledger import Ledger
-from tiletwin._models.report import RunReport
+from tiletwin._models.report import MemoryUse, RunReport
+from tiletwin._timing.families import memory_of
 from tiletwin.ggml._graph import GraphPlan, keeps_bf16
 from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Store
@@ -21,7 +22,7 @@ from tiletwin.ggml._tensors import VIEWS, Node
 _GPU, _FAILED = 1, -1
 _ALIGNMENT = 64
 _MEMORY = 2**40
-"""What the device claims to have, and the distance between its buffers' addresses."""
+"""The distance between buffers' addresses, and what a device claims to have if its memory is not known."""
 _MOST_PLANS = 256
 _GUID = b"tiletwin backend"
 # By backend API: the slots of a buffer type, the one that gives its alignment, and the slots of a buffer.
@@ -66,6 +67,7 @@ class Backend:
         self._prints_errors = True
         self._is_registered = False
         self._first_block = 0
+        self._capacity = memory_of(ledger.device)
         self._build()
 
     def report(self) -> RunReport:
@@ -130,10 +132,10 @@ class Backend:
         )
 
         def memory(_: int, free: int, total: int) -> None:
-            c_size_t.from_address(free).value = c_size_t.from_address(total).value = _MEMORY
+            c_size_t.from_address(free).value, c_size_t.from_address(total).value = self._free_and_total()
 
         def properties(_: int, target: Any) -> None:
-            target[0] = _Properties(name, description, _MEMORY, _MEMORY, _GPU)
+            target[0] = _Properties(name, description, *self._free_and_total(), _GPU)
 
         call, word = self._callback, c_size_t
         fill(registry, {0: self._library.api, 1: constant(name), 2: constant(1), 3: constant(self._device)})
@@ -174,9 +176,19 @@ class Backend:
         )
         self._new_buffer = self._library.function("ggml_backend_buffer_init", word, word, Interface, word, word)
 
+    def _allocated(self) -> int:
+        return sum(buffer.size for buffer in self._buffers.values())
+
+    def _free_and_total(self) -> tuple[int, int]:
+        total = self._capacity or _MEMORY
+        return max(total - self._allocated(), 0), total
+
     def _allocate(self, _: int, size: int) -> int:
+        """It succeeds where the card's would fail, since the bits are still worth having. The report tells."""
         handle: int = self._new_buffer(self._buffer_type, self._interface, 0, size)
-        self._buffers[handle] = DeviceBuffer(next(self._bases))
+        self._buffers[handle] = DeviceBuffer(next(self._bases), size)
+        peak = max(self._allocated(), self._ledger.memory.needed_bytes if self._ledger.memory else 0)
+        self._ledger.memory = MemoryUse(peak, self._capacity, peak <= self._capacity if self._capacity else None)
         return handle
 
     def _free(self, handle: int) -> None:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,10 +20,12 @@ from tiletwin._ops.family import family_of
 from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows, Store
 from tiletwin.ggml._ops import COPIES, OPS
+from tiletwin.ggml._products import held_operand, transposed
 from tiletwin.ggml._tensors import FLOATS, TILE_FORMATS, VIEWS, Node, View, layer_of
 from tiletwin.ggml._tiled import tiled_size
 
 _TensorBytes = ctypes.c_char * ctypes.sizeof(TensorStruct)
+_PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _FIRST = np.zeros(1, np.int64)
 
 
@@ -99,8 +100,10 @@ class GraphPlan:
             while sources and sources[-1] is None:
                 sources.pop()
             device = ledger.device_at(site) or ledger.device
-            if sources[0] and node.op in ("MUL_MAT", "GET_ROWS"):
+            if sources[0] and node.op in (*_PRODUCTS, "GET_ROWS"):
                 device = with_formats(device, sources[0].type.name, sources[0].is_weight or sources[0].type.block > 1)
+            elif node.op == "FLASH_ATTN_EXT":
+                device = with_formats(device, node.source(1).type.name)
             else:
                 device = with_formats(device)
             self._steps.append(self._step(Arithmetic(ledger, site, device), node, sources))
@@ -153,14 +156,14 @@ class GraphPlan:
         return read
 
     def _right_operand(self, unit: Arithmetic, node: Node, consumer: Node) -> Callable[[], Any]:
-        def transposed(values: Array) -> Array:
-            return (values[0, 0] if math.prod(values.shape[:2]) == 1 else values).swapaxes(-1, -2)
-
-        if node.is_weight:
-            view = node.view
-            return self._weight(node, lambda forms, read: forms.right_operand(unit, view, lambda: transposed(read())))
-        source = self._source(node, consumer)
-        return lambda: transposed(source())
+        """For a mixture of experts, a function from an expert's number to its matrix."""
+        (buffer, owner), view = self._place(node, False), node.view
+        if not node.is_weight and node.type.block == 1:
+            source = self._source(node, consumer)
+            return lambda: source()[0].mT.__getitem__ if consumer.op == "MUL_MAT_ID" else transposed(source())
+        if consumer.op == "MUL_MAT_ID":
+            return lambda: lambda number: held_operand(unit, buffer.store(owner), view.matrix(number))
+        return lambda: held_operand(unit, buffer.store(owner), view)
 
     def _step(self, unit: Arithmetic, node: Node, sources: list[Any]) -> Callable[[], None]:
         buffer, owner = self._place(node, self._host_is_bf16 if node.raw.view_src else unit.is_bf16)
@@ -173,7 +176,7 @@ class GraphPlan:
         if node.op == "GET_ROWS":
             compute = self._get_rows(unit, node, *sources)
         else:
-            reads = [self._right_operand(unit, sources.pop(0), node)] if node.op == "MUL_MAT" else []
+            reads = [self._right_operand(unit, sources.pop(0), node)] if node.op in _PRODUCTS else []
             used = sources[:1] if node.op in COPIES else sources
             reads += [self._source(source, node) if source else lambda: None for source in used]
             op = OPS[node.op]

@@ -46,6 +46,7 @@ class _Traits(ctypes.Structure):
         ("size", c_size_t),
         ("is_quantized", c_bool),
         ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+        ("from_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
     )
 
 
@@ -56,6 +57,7 @@ class ElementType(NamedTuple):
     size: int
     """Bytes of a block."""
     to_float: Any
+    from_float: Any = None
 
 
 class Library:
@@ -85,7 +87,7 @@ class Library:
 
     def _element_type(self, number: int) -> ElementType:
         traits = self.function("ggml_get_type_traits", POINTER(_Traits), c_int)(number).contents
-        return ElementType(traits.name.decode().upper(), traits.block, traits.size, traits.to_float)
+        return ElementType(traits.name.decode().upper(), traits.block, traits.size, traits.to_float, traits.from_float)
 
 
 def require_tested(api: int, version: str) -> None:

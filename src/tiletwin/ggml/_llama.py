@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin._errors import InputError, TiletwinError
+from tiletwin._devices.settings import word
+from tiletwin._errors import InputError, TiletwinError, unknown
 from tiletwin.ggml._backend import Backend
 from tiletwin.ggml._chat import as_chat
 from tiletwin.ggml._library import Library, TensorStruct, find_llama
@@ -24,6 +25,7 @@ Observer = Callable[[str, Array], Array | None]
 
 _C_TYPES = {"bool": c_bool, "float": c_float, "int32_t": c_int32, "uint32_t": c_uint32, "size_t": c_size_t}
 _LAYER_OUTPUT = re.compile(rb"l_out-(\d+)")
+_CACHE_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "iq4_nl": 20}
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=4)
 
@@ -90,10 +92,32 @@ class _Api:
 _api = functools.cache(_Api)
 
 
+def _cache_types(text: str, flash_attention: bool) -> tuple[int, int]:
+    """The numbers of the keys' type and the values'."""
+    names = [word(name) for name in str(text).split("/", 1)]
+    for name in set(names) - _CACHE_TYPES.keys():
+        raise InputError(unknown("cache type", name, list(_CACHE_TYPES)))
+    if "q" in names[-1] and not flash_attention:
+        raise InputError(
+            f"llama.cpp holds values in {names[-1]} only with flash attention. Turn that on, or quantise the keys "
+            f"alone, with {names[0]}/f16."
+        )
+    return _CACHE_TYPES[names[0]], _CACHE_TYPES[names[-1]]
+
+
 class Llama:
     def __init__(
-        self, library: Library, path: Path, backend: Backend | None, layers: int | None, context: int, threads: int
+        self,
+        library: Library,
+        path: Path,
+        backend: Backend | None,
+        layers: int | None,
+        context: int,
+        threads: int,
+        flash_attention: bool = False,
+        cache_type: str = "f16",
     ) -> None:
+        cache = _cache_types(cache_type, flash_attention)
         self._api = api = _api(library)
         self._backend, self._model, self._context = backend, None, None
         self._observer: Observer | None = None
@@ -116,7 +140,8 @@ class Llama:
         settings = api.context_defaults()
         settings.n_ctx, settings.n_batch, settings.n_ubatch = self.context_length, BATCH, BATCH
         settings.n_threads = settings.n_threads_batch = threads
-        settings.flash_attn_type = 0  # off in every run, so that the CPU and the device have the same graph
+        settings.flash_attn_type = int(flash_attention)  # never auto, so that every run has the same graph
+        settings.type_k, settings.type_v = cache
         settings.cb_eval = ctypes.cast(self._callback, c_void_p)
         self._context = self._checked(api.new_context(self._model, settings), f"llama.cpp cannot run {path}")
 

@@ -29,6 +29,10 @@ class Rows:
         size = self.type.size
         return np.ndarray(view.shape, self._dtype, self._bytes, view.offset * size, [x * size for x in view.strides])
 
+    def blocks(self, view: View) -> Array:
+        """The bytes of each block, along a further axis."""
+        return self._strided(view)[..., None].view(np.uint8)
+
     def read(self, view: View, rows: tuple[Array, ...] = ()) -> Array:
         """Float32, or the integers of an index. `rows` picks some by their first three indices."""
         blocks = self._strided(view)[rows]
@@ -43,6 +47,10 @@ class Rows:
 
     def write(self, view: View, values: Array, rows: tuple[Array, ...] = ()) -> None:
         self.forms.clear()
+        if self.type.block > 1:
+            floats = np.ascontiguousarray(values, np.float32)
+            values = np.empty((*floats.shape[:-1], floats.shape[-1] // self.type.block), self._dtype)
+            self.type.from_float(floats.ctypes.data, values.ctypes.data, floats.size)
         with np.errstate(over="ignore"):
             self._strided(view)[rows] = values
 
@@ -104,7 +112,8 @@ class Owner:
     """What it takes to find or make the store of a tensor that owns its memory."""
 
     def __init__(self, node: Node, has_tiles: bool, is_bf16: bool) -> None:
-        self.start, self.type, self.shape, self.byte_count = node.raw.data, node.type, node.shape, node.byte_count
+        self.start, self.type, self.byte_count = node.raw.data, node.type, node.byte_count
+        self.shape = node.stored_shape
         self.is_weight = node.is_weight
         self.is_tiled = has_tiles and node.type.name in FLOATS and not self.is_weight
         self.is_bf16, self.layout = is_bf16, (self.shape, self.type, is_bf16)
@@ -116,8 +125,8 @@ class Owner:
 
 
 class DeviceBuffer:
-    def __init__(self, base: int) -> None:
-        self.base = base
+    def __init__(self, base: int, size: int) -> None:
+        self.base, self.size = base, size
         self.clear(0)
 
     def clear(self, byte: int) -> None:
@@ -126,8 +135,9 @@ class DeviceBuffer:
         self._stores: dict[int, tuple[int, Store]] = {}
 
     def store(self, owner: Owner) -> Store:
-        _, store = self._stores.get(owner.start, (0, None))
-        if store is None or store.shape != owner.shape or store.type is not owner.type:
+        end, store = self._stores.get(owner.start, (0, None))
+        is_too_short = end < owner.start + owner.byte_count
+        if store is None or is_too_short or store.shape != owner.shape or store.type is not owner.type:
             store = self.renew(owner)
             if self._fill:
                 store.set(0, np.full(owner.byte_count, self._fill, np.uint8))
@@ -138,8 +148,8 @@ class DeviceBuffer:
         if not owner.byte_count:  # it shares its address with the next tensor
             return owner.new_store()
         start, end, starts = owner.start, owner.start + owner.byte_count, self._starts
-        _, store = self._stores.get(start, (0, None))
-        if isinstance(store, Tiles) and (store.shape, store.type, store.is_bf16) == owner.layout:
+        its_end, store = self._stores.get(start, (0, None))
+        if isinstance(store, Tiles) and its_end == end and (store.shape, store.type, store.is_bf16) == owner.layout:
             return store
         first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, end)
         if first and self._stores[starts[first - 1]][0] > start:

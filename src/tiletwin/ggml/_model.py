@@ -72,7 +72,9 @@ class Model:
     """A GGUF file, or a llama model from Hugging Face or a folder, in llama.cpp on an emulated device.
 
     `layers` puts only the last so many blocks, and the output, on the device. `context` is the most tokens that
-    prompt and answer may take together. The other keywords are those of `register`.
+    prompt and answer may take together. `flash_attention` turns on what is llama.cpp's own default.
+    `cache_type` is a GGML type such as q8_0, or a pair for keys and values such as q8_0/f16. The other keywords are
+    those of `register`.
     """
 
     def __init__(
@@ -82,6 +84,8 @@ class Model:
         *,
         layers: int | None = None,
         context: int = 2048,
+        flash_attention: bool = False,
+        cache_type: str = "f16",
         overrides: OverridesLike = None,
         save: str | Iterable[str] = (),
         save_to: str | os.PathLike[str] = ".",
@@ -94,7 +98,15 @@ class Model:
             backend._prints_errors = False
             self._ledger = backend._ledger
             self.path = gguf_file(model)
-            self._open = partial(Llama, load_library(), self.path, context=context, threads=self._ledger.threads)
+            self._open = partial(
+                Llama,
+                load_library(),
+                self.path,
+                context=context,
+                threads=self._ledger.threads,
+                flash_attention=flash_attention,
+                cache_type=cache_type,
+            )
             self._on_device: Llama | None = self._open(backend, layers)
 
     def close(self) -> None:

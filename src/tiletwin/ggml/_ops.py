@@ -1,15 +1,14 @@
 """GGML's ops in terms of a device's, and the reasons for turning one down."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._models import functions
 from tiletwin._models.arithmetic import Arithmetic
+from tiletwin.ggml._products import alibi_slopes, flash_attention, mul_mat, mul_mat_id, repeated, require_experts
 from tiletwin.ggml._tensors import FLOATS, INDICES, TILE_FORMATS, VIEWS, Node
 
 Op = Callable[..., Array]
@@ -18,27 +17,17 @@ Op = Callable[..., Array]
 COPIES = ("CPY", "CONT", "DUP")
 _GATES = {"REGLU": "relu", "GEGLU": "gelu", "SWIGLU": "silu", "GEGLU_ERF": "gelu_erf", "GEGLU_QUICK": "gelu_quick"}
 _ROPE_NORMAL, _ROPE_NEOX = 0, 2
-
-
-def _repeated(x: Array, shape: tuple[int, ...]) -> Array:
-    """GGML repeats a shorter axis, where NumPy only stretches one of length 1."""
-    repeats = [whole // length if length > 1 else 1 for whole, length in zip(shape, x.shape, strict=True)]
-    return np.tile(x, repeats) if max(repeats) > 1 else x
-
-
-def _mul_mat(unit: Arithmetic, node: Node, b: Any, a: Array) -> Array:
-    """`b` has been transposed. Neighbouring heads of `a` share one of its matrices."""
-    outer, heads, rows, depth = a.shape
-    if len(b.shape) == 2:
-        return unit.matmul(a.reshape(-1, depth), b)
-    groups = b.shape[0], outer // b.shape[0], b.shape[1], heads // b.shape[1]
-    result = unit.matmul(a.reshape(*groups, rows, depth).swapaxes(1, 2).reshape(*b.shape[:2], -1, depth), b)
-    return result.reshape(groups[0], groups[2], groups[1], groups[3], rows, -1).swapaxes(1, 2)
+_INDEX_SOURCES = {"GET_ROWS": 1, "SET_ROWS": 1, "ROPE": 1, "MUL_MAT_ID": 2, "ADD_ID": 2}
 
 
 def _binary(unit: Arithmetic, node: Node, a: Array, b: Array) -> Array:
-    b = _repeated(b, a.shape)
+    b = repeated(b, a.shape)
     return functions.divide(unit, a, b) if node.op == "DIV" else unit.run(node.op.lower(), a, b)
+
+
+def _add_id(unit: Arithmetic, node: Node, x: Array, biases: Array, ids: Array) -> Array:
+    require_experts(ids, biases.shape[2])
+    return unit.add(x, biases[0, 0, ids[0]])
 
 
 def _scale(unit: Arithmetic, node: Node, x: Array) -> Array:
@@ -68,16 +57,11 @@ def _swiglu_oai(unit: Arithmetic, node: Node, first: Array, second: Array | None
     return unit.mul(unit.mul(gate, unit.run("sigmoid", unit.mul(gate, node.real(2)))), unit.add(value, 1))
 
 
-def _alibi_slopes(heads: int, max_bias: float) -> Array:
-    whole, head = 2 ** int(math.log2(heads)), np.arange(heads).reshape(-1, 1, 1)
-    return np.asarray(np.exp2(-max_bias / whole * np.where(head < whole, head + 1, head - whole + 0.5)), np.float32)
-
-
 def _soft_max(unit: Arithmetic, node: Node, x: Array, mask: Array | None = None, sinks: Array | None = None) -> Array:
     x = unit.scaled(x, node.real(0))
     if mask is not None:
-        mask = _repeated(mask[:, :, : x.shape[2]], x.shape)
-        x = unit.add(x, unit.mul(mask, _alibi_slopes(x.shape[1], node.real(1))) if node.real(1) > 0 else mask)
+        mask = repeated(mask[:, :, : x.shape[2]], x.shape)
+        x = unit.add(x, unit.mul(mask, alibi_slopes(x.shape[1], node.real(1))) if node.real(1) > 0 else mask)
     if sinks is not None:
         x = np.concatenate([x, np.broadcast_to(sinks.reshape(-1, 1, 1), (*x.shape[:3], 1))], -1)
     return unit.run("softmax", x)[..., : node.shape[3]]
@@ -135,7 +119,11 @@ def _wkv6(
 
 
 OPS: dict[str, Op] = {
-    "MUL_MAT": _mul_mat,
+    "MUL_MAT": mul_mat,
+    "MUL_MAT_ID": mul_mat_id,
+    "FLASH_ATTN_EXT": flash_attention,
+    "ADD_ID": _add_id,
+    "ARGSORT": lambda unit, node, x: np.argsort(-x if node.integer(0) else x, kind="stable").astype(np.int32),
     **dict.fromkeys(("ADD", "SUB", "MUL", "DIV"), _binary),
     "SCALE": _scale,
     "FILL": lambda unit, node, x: np.full(node.shape, node.real(0), np.float32),
@@ -151,7 +139,7 @@ OPS: dict[str, Op] = {
     **{name.upper(): lambda unit, node, x: functions.apply(unit, node.op.lower(), x) for name in functions.FUNCTIONS},
     **dict.fromkeys(COPIES, lambda unit, node, x: x),
     "CONCAT": lambda unit, node, a, b: np.concatenate([a, b], 3 - node.integer(0)),
-    "REPEAT": lambda unit, node, x: np.broadcast_to(_repeated(x, node.shape), node.shape),
+    "REPEAT": lambda unit, node, x: np.broadcast_to(repeated(x, node.shape), node.shape),
 }
 ROW_OPS = ("GET_ROWS", "SET_ROWS")
 """These only address memory, so the graph's runner does them."""
@@ -164,10 +152,12 @@ def refusal(node: Node) -> str | None:
     if node.op not in OPS and node.op not in ROW_OPS:
         return "the op is not modelled"
     moves_only = node.op in (*COPIES, *ROW_OPS, "CONCAT", "REPEAT")
-    if node.type.name not in FLOATS and not (moves_only and node.type.name == "I32"):
+    gives_integers = node.type.name == "I32" and (moves_only or node.op == "ARGSORT")
+    quantises = node.op in (*COPIES, "SET_ROWS") and node.type.name in TILE_FORMATS and node.view.strides[3] == 1
+    if not (node.type.name in FLOATS or gives_integers or quantises):
         return f"a result of type {node.type.name} is not modelled"
     for position, source in enumerate(node.sources):
-        if source is None or (position == 1 and node.op in (*ROW_OPS, "ROPE") and source.type.name in INDICES):
+        if source is None or (position == _INDEX_SOURCES.get(node.op) and source.type.name in INDICES):
             continue
         if source.type.name not in TILE_FORMATS and not source.type.name == node.type.name == "I32":
             return f"{source.type.name} has no device format"
@@ -175,4 +165,8 @@ def refusal(node: Node) -> str | None:
             return "the view cuts across quantised blocks"
     if node.op == "ROPE" and node.integer(2) not in (_ROPE_NORMAL, _ROPE_NEOX):
         return "multimodal rotation is not modelled"
+    if node.op == "FLASH_ATTN_EXT" and node.real(2):
+        return "a cap on the scores is not modelled"
+    if node.op == "FLASH_ATTN_EXT" and node.source(1).shape[1] != node.source(2).shape[1]:
+        return "keys and values with different heads are not modelled"
     return None

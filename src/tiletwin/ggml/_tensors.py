@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tiletwin._models.overrides import Site
+from tiletwin._parallel import ceil_div
 from tiletwin.ggml._library import ElementType, Library, TensorStruct
 
 VIEWS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
@@ -22,10 +23,13 @@ FLOATS: dict[str, np.dtype[Any]] = {
 INDICES: dict[str, np.dtype[Any]] = {"I32": np.dtype(np.int32), "I64": np.dtype(np.int64)}
 TILE_FORMATS = {
     **dict.fromkeys(FLOATS, "bf16"),
-    **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q5_K", "Q6_K"), "bfp8_b"),
+    **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q5_K", "Q6_K", "IQ4_NL"), "bfp8_b"),
     **dict.fromkeys(("Q3_K", "Q4_K", "MXFP4"), "bfp4_b"),
 }
-"""As in Martin Chang's Metalium backend. Its Q8_1 and Q8_K are left out: ggml has no way to decode them."""
+"""As in Martin Chang's Metalium backend. Its Q8_1 and Q8_K are left out: ggml has no way to decode them.
+
+IQ4_NL is added, since a cache may have that type, and llama.cpp aborts if a device cannot write its own cache.
+"""
 
 _WEIGHTS_USAGE = 1
 _LAYER_IN_NAME = re.compile(r"(\w+?)(?:-|_l)(\d+)\b")
@@ -38,6 +42,10 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+
+    def matrix(self, number: int) -> View:
+        """One of a stack, such as an expert."""
+        return View((1, 1, *self.shape[2:]), self.strides, self.offset + number * self.strides[1])
 
 
 class Node:
@@ -56,6 +64,9 @@ class Node:
     def sources(self) -> list[Node | None]:
         return [Node(self.library, address) if address else None for address in self.raw.src[:6]]
 
+    def source(self, position: int) -> Node:
+        return Node(self.library, self.raw.src[position])
+
     @property
     def root(self) -> Node:
         """The tensor that owns the memory."""
@@ -69,8 +80,16 @@ class Node:
 
     @property
     def byte_count(self) -> int:
-        """Of a tensor that owns its memory."""
-        return self.size // self.type.block * self.type.size
+        """From its first byte to its last. The scheduler's copy of a view keeps the view's strides, and so its gaps."""
+        shape, strides, _ = self.view
+        last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        return (last + 1) * self.type.size if self.size else 0
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Its own shape or, if it has gaps or repeats, one that covers its bytes."""
+        values = self.byte_count // self.type.size * self.type.block
+        return self.shape if values == self.size else (1, 1, ceil_div(values, self.shape[3]), self.shape[3])
 
     @property
     def is_weight(self) -> bool:
@@ -80,7 +99,7 @@ class Node:
     @property
     def is_idle(self) -> bool:
         """Whether the node computes nothing."""
-        writes_no_rows = self.op == "SET_ROWS" and not Node(self.library, self.raw.src[0]).size
+        writes_no_rows = self.op == "SET_ROWS" and not self.source(0).size
         return self.op in VIEWS or not self.size or writes_no_rows
 
     def integer(self, index: int) -> int:

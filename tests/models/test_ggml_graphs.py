@@ -1,0 +1,80 @@
+"""Mixtures of experts, flash attention, quantised caches and memory in llama.cpp, against its CPU backend."""
+
+import numpy as np
+import pytest
+
+import tiletwin as tw
+
+TEXT = "Whole models, on a card that is not there; more than one tile of them."
+EXACT = ["wormhole:exact=all", "h100:exact=all"]
+
+
+def error_and_report(path, device, **options):
+    with tw.ggml.Model(path, device, context=256, **options) as model:
+        actual, report = model.logits(TEXT), model.generate(TEXT, 2).report
+    with tw.ggml.Model(path, device, context=256, **options | {"layers": 0, "overrides": None}) as model:
+        expected = model.logits(TEXT)
+    return np.median(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)), report
+
+
+@pytest.mark.parametrize("device", EXACT)
+def test_a_mixture_of_experts_runs_on_the_device(files, device):
+    error, report = error_and_report(files["F32 experts"], device)
+    assert error < 1e-3
+    assert (report.ops["device"]["MUL_MAT_ID"], *report.ops["cpu"]) == (12, "GET_ROWS")
+
+
+@pytest.mark.parametrize("device", EXACT)
+@pytest.mark.parametrize("op", ["ARGSORT", "MUL_MAT_ID", "ADD", "MUL", "MUL_MAT", "SOFT_MAX", "CONT"])
+def test_strided_views_cross_between_the_cpu_and_the_device(files, device, op):
+    """The experts' numbers are a view with gaps of ARGSORT's result, as are the experts' outputs of MUL's."""
+    error, report = error_and_report(files["F32 experts"], device, overrides={op: "cpu"})
+    assert error < 1e-3
+    assert op in report.ops["cpu"]
+
+
+@pytest.mark.parametrize("device", ["n150", "a100"])
+def test_quantised_experts(files, device):
+    assert 0 < error_and_report(files["Q8_0 experts"], device)[0] < 0.06
+
+
+@pytest.mark.parametrize(("device", "limit"), [*((x, 3e-3) for x in EXACT), ("h100", 5e-3), ("p150:preset=ttnn", 0.08)])
+def test_flash_attention(files, device, limit):
+    error, report = error_and_report(files["F16"], device, flash_attention=True)
+    assert error < limit
+    assert (report.ops["device"]["FLASH_ATTN_EXT"], *report.ops["cpu"]) == (4, "GET_ROWS")
+    assert "SOFT_MAX" not in report.ops["device"]
+    assert "FLASH_ATTN_EXT" in report.approximate
+
+
+@pytest.mark.parametrize("device", EXACT)
+@pytest.mark.parametrize("cache", ["q8_0/f16", "q8_0", "q4_0", "q5_1/q4_1", "iq4_nl", "bf16"])
+def test_a_quantised_cache(files, device, cache):
+    """The CPU also rounds the queries to 8 bits, and a rounding that then goes the other way is a coarse one."""
+    options = {"flash_attention": "/f16" not in cache, "cache_type": cache}
+    error, report = error_and_report(files["F32"], device, **options)
+    assert error < (0.04 if "q4" in cache else 0.01)
+    assert (report.ops["device"]["SET_ROWS"], *report.ops["cpu"]) == (8, "GET_ROWS")
+
+
+@pytest.mark.parametrize(("cache", "message"), [("q8_0", "only with flash attention"), ("q4_k", "q4_0")])
+def test_a_cache_that_llama_cpp_cannot_hold(files, cli, cache, message):
+    outcome = cli("generate", files["F16"], "-d", "h100", "--cache-type", cache)
+    assert outcome.status == 2
+    assert message in outcome.err
+
+
+def test_a_gpu_without_the_preset_is_a_what_if(files):
+    _, report = error_and_report(files["F16"], "h100")
+    assert "what-if" in report.why_approximate["MUL_MAT"][0]
+    assert "MUL_MAT" not in error_and_report(files["F16"], "n150")[1].approximate
+
+
+def test_the_report_says_whether_the_model_fits(files, cli, tmp_path):
+    (tmp_path / "small.toml").write_text('format_version = 1\nextends = "a100"\n[sheet]\nmemory_gb = 0.001\n')
+    sizes = {"n150": 12 * 2**30, "rtx4090": 24 * 2**30, "small.toml": round(0.001 * 2**30), "x86": None}
+    for (device, size), fits in zip(sizes.items(), (True, True, False, None), strict=True):
+        memory = cli("generate", files["F32"], "-d", device, "-n", 1, "--json").json["memory"]
+        assert (memory["card_bytes"], memory["fits"]) == (size, fits)
+        assert memory["needed_bytes"] > files["F32"].stat().st_size
+    assert "DOES NOT FIT" in cli("generate", files["F32"], "-d", "small.toml", "-n", 1).out
