@@ -9,6 +9,7 @@ import pytest
 import tiletwin as tw
 from tiletwin._families.matrix.kernels.flash import attend
 from tiletwin._ops.execution import Execution
+from tiletwin._ops.stages import observing
 from tiletwin._units.cuda import maths, orders
 from tiletwin._units.cuda.folds import fold
 
@@ -152,6 +153,31 @@ def test_grouped_heads_and_masks_equal_the_plain_call():
     assert not tw.attention(q, k, v, seen & False, device="a100:preset=flash-attn").any()
 
 
+@pytest.mark.parametrize(("device", "dtype"), [(A100, BF16), ("a100:preset=flash-attn", np.float16)])
+@pytest.mark.parametrize("spoiler", [0, np.inf, np.nan])
+def test_attention_in_one_pass_equals_its_stages(device, dtype, spoiler):
+    """A run that is watched takes each stage apart, in the card's own tiles."""
+    q, k, v = normal(4, 200, 40, dtype=dtype) * dtype(4), *normal(2, 2, 200, 40, dtype=dtype)
+    q[0, 7, 3] = k[0, 150, 1] = v[1, 100, 2] = spoiler
+    with observing(lambda *_: None):
+        expected = attended(q, k, v, True, device, key_splits=1)
+    for found, staged in zip(attended(q, k, v, True, device, key_splits=1), expected, strict=True):
+        assert_same_bits(found, staged)
+    assert np.isfinite(expected.result).mean() > 0.8
+
+
+@pytest.mark.parametrize("setting", ["split_k=2", "promote_every=32", "k_lanes=2"])
+def test_flash_does_not_ignore_a_schedule(setting):
+    q = normal(1, 40, 64, dtype=BF16)
+    with pytest.raises(tw.NotModelledError, match=f"takes no {setting.partition('=')[0]}"):
+        tw.attention(q, q, q, device=f"a100:kernel=flash,key_block=128,key_splits=1,{setting}")
+    for preset in ("pytorch", "flash-attn"):
+        chosen = tw.resolve("attention", q, q, q, device=f"a100:preset={preset},{setting}")
+        assert chosen.evidence.approximate
+        assert setting.partition("=")[0] in str(chosen.evidence)
+    assert tw.resolve("attention", q, q, q, device=f"{A100},split_k=1").kernel == "flash"
+
+
 def test_attention_holds_no_square_of_scores():
     q = normal(1, 3072, 16, dtype=BF16)
     tw.attention(q[:, :300], q, q, device=A100)
@@ -254,6 +280,15 @@ def test_numbers_stay_float32_but_in_pow():
     assert_same_bits(tw.pow(x, 3, device=A100), x * x * x)
     assert_same_bits(tw.pow(wide, -0.5, device=A100), maths.evaluate("rsqrt", wide))
     assert_same_bits(tw.pow(1.3, x, device=A100), maths.evaluate("pow", np.float32([BF16(1.3)]), wide).astype(BF16))
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize("other", [(2, 3, 700, 67), (67,), (2, 1, 700, 1)])
+def test_large_operands_broadcast_from_any_layout(dtype, other):
+    a, b = normal(2, 700, 3, 67, dtype=dtype).swapaxes(1, 2), normal(*other, dtype=dtype, seed=1)[..., ::-1]
+    a[0, 0, 0, :3] = np.inf, np.nan, -0.0
+    expected = (a.astype(np.float32) * b.astype(np.float32)).astype(dtype)
+    assert_same_bits(tw.mul(a, b, device=A100, threads=2), expected)
 
 
 def test_nan_is_the_cards_and_inputs_are_untouched():

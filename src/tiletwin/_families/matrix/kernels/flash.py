@@ -10,21 +10,24 @@ import numpy as np
 from tiletwin._arrays import Array, padded
 from tiletwin._errors import NotModelledError
 from tiletwin._families.matrix.kernels.aten_rows import INTERPRETED
+from tiletwin._families.matrix.kernels.flash_launch import runs_flash, schedule_setting
 from tiletwin._families.matrix.kernels.steps import CudaSteps, Link
 from tiletwin._ops.definitions.attention import scale_of
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import LibraryKernel, engine_of
-from tiletwin._ops.stages import note
+from tiletwin._ops.stages import is_observed, note
 from tiletwin._parallel import ceil_div, run_all, spans
 from tiletwin._units.cuda import orders
 from tiletwin._units.cuda.folds import fold
 from tiletwin._units.cuda.maths import LN_2, LOG2_E, evaluate
 from tiletwin._units.cuda.mufu import LEAST_NORMAL
+from tiletwin._units.cuda.online_softmax import QUAD, Running, advance
 from tiletwin._units.matrix.kernels.multiply import multiply
 from tiletwin._units.matrix.packing import pack
 from tiletwin._units.panels import PANEL, Packed, Side, allocate
 
 _QUERY_BLOCK = 128
+_LOW_QUERY_BLOCK = 32
 _SCORES_AT_ONCE = 2**16
 _STAGES = {
     **{f"input.{name}": f"the cast of {name}" for name in "qkv"},
@@ -64,6 +67,8 @@ class _Flash:
         self.unit = engine_of(execution.device).unit  # type: ignore[attr-defined]
         if PANEL % self.unit.k or not scale > 0:
             raise NotModelledError(f"kernel=flash needs a positive scale, and an instruction whose k divides {PANEL}.")
+        if setting := schedule_setting(steps.device):
+            raise NotModelledError(f"kernel=flash takes no {setting}. It has key_block and key_splits instead.")
         self.acc_type = steps.precision("accumulate.round")
         self.block, self.splits = steps.needed("key_block"), steps.needed("key_splits")
         self.is_fast = bool(steps.device.fast_math)
@@ -95,45 +100,52 @@ class _Flash:
                 np.copyto(by_member, -np.inf, where=~part)
             else:
                 by_member += part.astype(np.float64) / self.scale
-        if self.causal and keys.stop - 1 > queries.start:
-            np.copyto(by_member, -np.inf, where=np.r_[keys] > np.r_[queries][:, None])
+        if self.causal and (first := max(keys.start, queries.start + 1)) < keys.stop:
+            is_later = np.arange(first, keys.stop) > np.arange(queries.start, queries.stop)[:, None]
+            np.copyto(by_member[..., first - keys.start :], -np.inf, where=is_later)
         return scores
 
     def _note_product(self, acc: Array) -> None:
         for stage in ("accumulate.align", "accumulate.round")[not self.unit.aligns :]:
             note(stage, acc)
 
-    def _weights(self, scores: Array, top: Array) -> Array:
-        steps, stage = self.steps, "accumulate.scores"
-        scaled_top = steps.apply(stage, "mul", top, self.to_base_2)
+    def _advanced(self, scores: Array, running: Running) -> tuple[Array, Running]:
+        """A block's weights, and the running state at their scale. Both arguments may be overwritten."""
+        steps, stage, (before, sums, result) = self.steps, "accumulate.scores", running
+        if steps.exact is None and not is_observed():
+            advance(scores, running, self.to_base_2, steps.format, self.is_fast)
+            return scores, running
+        top = np.maximum(before, scores.max(2, keepdims=True))
+        finite_top = np.where(top == -np.inf, 0, top)
+        shrink = steps.chain(before, (stage, "sub", [finite_top]), (stage, "mul", [self.to_base_2]), self.exp2)
+        offset = steps.apply(stage, "mul", finite_top, self.to_base_2)
         if self.is_fast:
-            return steps.chain(scores, (stage, "fma", [self.to_base_2, -scaled_top]), self.exp2)
-        return steps.chain(scores, (stage, "mul", [self.to_base_2]), (stage, "sub", [scaled_top]), self.exp2)
+            weights = steps.chain(scores, (stage, "fma", [self.to_base_2, -offset]), self.exp2)
+        else:
+            weights = steps.chain(scores, (stage, "mul", [self.to_base_2]), (stage, "sub", [offset]), self.exp2)
+        rounded = steps.round("spill.weights", weights)
+        result = steps.apply("accumulate.rescale", "mul", result, shrink).astype(self.acc_type, copy=False)
+        weights = weights.astype(steps.precision("accumulate.sum"), copy=False)
+        weights[..., :8:2] = steps.apply("accumulate.sum", "fma", sums, shrink, weights[..., :8:2])
+        rows = weights.reshape(-1, weights.shape[2])
+        sums = steps.fold("sum", rows, orders.quad(rows.shape[1]), QUAD)[:, 0].T.reshape(sums.shape)
+        return rounded, Running(top, sums, result)
 
     def _split(self, q: Packed, k: Packed, v: Packed, heads: slice, queries: slice, blocks: list[slice]) -> Attended:
-        steps, shape = self.steps, q.values.shape[:2]
-        top = np.full((*shape, 1), -np.inf, self.acc_type)
-        sums = np.zeros((*shape, 4), np.float32)  # four lanes hold a row, and each keeps its own sum
-        result = np.zeros((*shape, v.values.shape[1] * PANEL), self.acc_type)
+        shape = q.values.shape[:2]
+        running = Running(
+            np.full((*shape, 1), -np.inf, self.acc_type),
+            np.zeros((*shape, QUAD), np.float32),
+            np.zeros((*shape, v.values.shape[1] * PANEL), self.acc_type),
+        )
         for keys in reversed(blocks):
-            scores = self._scores(q, k, heads, queries, keys)
-            before, top = top, np.maximum(top, scores.max(2, keepdims=True))
-            finite_top = np.where(top == -np.inf, 0, top)
-            drop = steps.apply("accumulate.scores", "sub", before, finite_top)
-            shrink = steps.chain(drop, ("accumulate.scores", "mul", [self.to_base_2]), self.exp2)
-            weights = self._weights(scores, finite_top)
+            weights, running = self._advanced(self._scores(q, k, heads, queries, keys), running)
             values = v.along_k(slice(keys.start, keys.start + weights.shape[2]))
-            rounded = self.packed(0, steps.round("spill.weights", weights[..., : values.depth]))
-            result = steps.chain(result, ("accumulate.rescale", "mul", [shrink])).astype(self.acc_type, copy=False)
-            multiply(self.unit, rounded, values, result)
-            self._note_product(result)
-            weights = weights.astype(steps.precision("accumulate.sum"), copy=False)
-            weights[..., :8:2] = steps.apply("accumulate.sum", "fma", sums, shrink, weights[..., :8:2])
-            rows = weights.reshape(-1, weights.shape[2])
-            sums = steps.fold("sum", rows, orders.quad(rows.shape[1]), 4)[:, 0].T.reshape(*shape, 4)
-        return self._normalised(result, top, sums)
+            multiply(self.unit, self.packed(0, weights[..., : values.depth]), values, running.result)
+            self._note_product(running.result)
+        return self._normalised(*running)
 
-    def _normalised(self, result: Array, top: Array, sums: Array) -> Attended:
+    def _normalised(self, top: Array, sums: Array, result: Array) -> Attended:
         steps, pairs = self.steps, sums[..., :2] + sums[..., 2:]
         total = note("accumulate.sum", pairs[..., :1] + pairs[..., 1:])
         is_empty = ~(total > 0)
@@ -175,7 +187,8 @@ class _Flash:
         q = self.packed(0, rows.reshape(len(rows), -1, rows.shape[3]))
         each = ceil_div(count, self.block * self.splits)
         if self.causal:  # the card finishes its block, which changes nothing unless a masked value is not finite
-            count = min(count, queries.stop if is_finite else ceil_div(queries.stop, self.block) * self.block)
+            reach = min(ceil_div(queries.stop, _QUERY_BLOCK) * _QUERY_BLOCK, self.q.shape[2])
+            count = min(count, queries.stop if is_finite else ceil_div(reach, self.block) * self.block)
         seen = spans(count, self.block)
         parts = [self._split(q, k, v, heads, queries, seen[part]) for part in spans(len(seen), each)]
         return self._merged(parts) if self.splits > 1 else parts[0]
@@ -200,7 +213,10 @@ def attend(
     result = np.empty((shared, members, queries, value_size), execution.core.result_type)
     logsumexp = np.empty(result.shape[:3], np.float32)
 
-    scores_of_a_head = max(members * min(queries, _QUERY_BLOCK), PANEL) * min(keys, flash.block)
+    # A lower tile computes fewer of the scores that are hidden. On these cards, their zero weights change no sum.
+    is_low = causal and flash.splits == 1 and runs_flash(flash.steps.device) and not is_observed()
+    height = _LOW_QUERY_BLOCK if is_low else _QUERY_BLOCK
+    scores_of_a_head = max(members * min(queries, height), PANEL) * min(keys, flash.block)
     groups = spans(shared, ceil_div(_SCORES_AT_ONCE, scores_of_a_head))
     held: dict[int, _Held] = {}
 
@@ -218,7 +234,7 @@ def attend(
 
     if result.size:
         run_all([partial(lay_out, heads) for heads in groups], execution.threads)
-        execution.run([partial(compute, *tile) for tile in product(groups, spans(queries, _QUERY_BLOCK)[::-1])])
+        execution.run([partial(compute, *tile) for tile in product(groups, spans(queries, height)[::-1])])
     return Attended(result.reshape(*q.shape[:-1], value_size), logsumexp.reshape(q.shape[:-1]))
 
 

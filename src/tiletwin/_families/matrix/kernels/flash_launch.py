@@ -7,6 +7,7 @@ import numpy as np
 from tiletwin._devices.request import Request
 from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._families.matrix.kernels.aten_launch import assumed_card
+from tiletwin._families.matrix.schedule_settings import SCHEDULE
 from tiletwin._parallel import ceil_div
 
 LARGEST_HEAD = 256
@@ -19,6 +20,12 @@ def runs_flash(device: MatrixDevice) -> bool:
 def has_positive_scale(request: Request) -> bool:
     """The kernel masks before it scales, so any other scale turns masked scores into NaN."""
     return request.get("scale") is None or request.get("scale") > 0
+
+
+def schedule_setting(device: MatrixDevice) -> str | None:
+    """One that would change the order of a product's K, which this kernel fixes."""
+    made = (name for name in SCHEDULE if getattr(device, name))
+    return next((name for name in made if (name, device.split_k) != ("split_k", 1)), None)
 
 
 def _splits(tiles: int, blocks: int, sms: int) -> int:

@@ -16,7 +16,7 @@ from tiletwin._ops.catalogue import find_op
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._units.cuda import folds, maths
-from tiletwin._units.cuda.chains import SHORTEST_ROW, nan_word, run_chain, widened
+from tiletwin._units.cuda.chains import fits_chain, nan_word, run_chain, widened
 from tiletwin._units.cuda.orders import Order
 from tiletwin._units.ieee.lanes import fused_multiply_add
 
@@ -87,15 +87,18 @@ class CudaSteps:
             result = maths.evaluate(function, *(x.astype(np.float32, copy=False) for x in operands))
         return note(stage, result.astype(precision, copy=False))
 
+    @property
+    def may_fuse(self) -> bool:
+        """Whether stages may run in one pass: all round as usual, and nobody looks in between."""
+        is_usual = not (self.device.saturate or self.device.output_rounding) and self.out_format.name in FORMATS
+        return is_usual and self.exact is None and not is_observed()
+
     def chain(self, x: Array, *links: Link, ends: bool = False) -> Array:
-        """Apply each in turn, and then `output` if the kernel ends here. If nobody looks in between, it is one pass."""
-        is_plain = (
-            self.exact is None
-            and not (self.device.saturate or self.device.output_rounding)
-            and self.out_format.name in FORMATS
-        )
-        if is_plain and x.shape[-1] >= SHORTEST_ROW and not is_observed():
-            return run_chain(x, [link[1:] for link in links], self.out_format if ends else None)
+        """Apply each in turn, and then `output` if the kernel ends here."""
+        if self.may_fuse and fits_chain(x.shape):
+            result = np.empty(x.shape, np.float32)
+            run_chain(result, x, [link[1:] for link in links], self.out_format if ends else None)
+            return result
         for stage, function, operands in links:
             x = self.apply(stage, function, x, *operands)
         return self.output(x) if ends else x

@@ -7,7 +7,13 @@ from tiletwin._devices.presets import Choice, Preset
 from tiletwin._devices.request import Request
 from tiletwin._errors import NotModelledError
 from tiletwin._families.matrix.device import MatrixDevice
-from tiletwin._families.matrix.kernels.flash_launch import LARGEST_HEAD, flash_settings, has_positive_scale, runs_flash
+from tiletwin._families.matrix.kernels.flash_launch import (
+    LARGEST_HEAD,
+    flash_settings,
+    has_positive_scale,
+    runs_flash,
+    schedule_setting,
+)
 from tiletwin._families.matrix.presets import pytorch
 from tiletwin._families.matrix.presets.pytorch.vector import tensor_format, unmodelled
 
@@ -34,6 +40,8 @@ def _choose(device: MatrixDevice, request: Request) -> Choice:
         return Choice(formats, unmodelled(f"flash-attn's kernel on {device.name}"))
     if not has_positive_scale(request):
         return Choice(formats, unmodelled("flash-attn with a scale that is not positive"))
+    if setting := schedule_setting(device):
+        return Choice(formats, unmodelled(f"flash-attn with {setting}"))
     settings, assumed = flash_settings(device, request)
     assumed += ("the mask stands for the package's own, as it takes none",) * bool(request.get("mask"))
     return Choice(settings | formats | {"fast_math": True}, replace(_SOURCE, assumed=assumed))

@@ -6,7 +6,12 @@ from tiletwin._devices.request import Request
 from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._families.matrix.kernel_settings import SDPA_BACKENDS
-from tiletwin._families.matrix.kernels.flash_launch import LARGEST_HEAD, flash_settings, has_positive_scale
+from tiletwin._families.matrix.kernels.flash_launch import (
+    LARGEST_HEAD,
+    flash_settings,
+    has_positive_scale,
+    schedule_setting,
+)
 from tiletwin._families.matrix.kernels.steps import FORMATS
 from tiletwin._families.matrix.presets.pytorch.vector import SOURCE, tensor_format, unmodelled
 
@@ -67,6 +72,8 @@ def choose(device: MatrixDevice, request: Request) -> Choice:
         return Choice(formats | {"kernel": "math"}, Evidence("document", SOURCE, assumed=schedules))
     if not has_positive_scale(request):
         return Choice(formats, unmodelled("fused attention with a scale that is not positive"))
+    if setting := schedule_setting(device):
+        return Choice(formats, unmodelled(f"fused attention with {setting}"))
     flash, assumed = flash_settings(device, request)
     if backend == "flash":
         return Choice(formats | flash | {"fast_math": False}, Evidence("document", SOURCE, assumed=assumed))
