@@ -11,6 +11,17 @@ from tiletwin._formats.rounding import round_significand, round_to_format
 from tiletwin._simd import LaneKernel, Value
 
 
+def cast_lanes(x: Value, fmt: Format, rounding: Rounding, saturate: bool) -> Value:
+    if (fmt, rounding, saturate) == (TF32, "truncate", False):
+        # The units ignore the low bits of the word, even those that make it a NaN.
+        return round_significand(x, TF32.fraction_bits, "truncate")
+    return round_to_format(x, fmt, rounding, saturate)
+
+
+def changes_nothing(source: Format, fmt: Format, saturate: bool) -> bool:
+    return fmt.holds(source) and fmt.has_infinity and not saturate
+
+
 @dataclass(frozen=True)
 class _Cast(LaneKernel):
     fmt: Format
@@ -18,10 +29,7 @@ class _Cast(LaneKernel):
     saturate: bool
 
     def compute(self, x: Value) -> Value:
-        if (self.fmt, self.rounding, self.saturate) == (TF32, "truncate", False):
-            # The units ignore the low bits of the word, even those that make it a NaN.
-            return round_significand(x, TF32.fraction_bits, "truncate")
-        return round_to_format(x, self.fmt, self.rounding, self.saturate)
+        return cast_lanes(x, self.fmt, self.rounding, self.saturate)
 
 
 def widen(x: Array) -> Array:
@@ -43,6 +51,6 @@ def cast(x: Array, fmt: Format, rounding: Rounding = "nearest", saturate: bool =
         source = cast(source, FP32)  # a tf32 operand reaches the card as an fp32 word
     if not fmt.has_nan and np.isnan(source).any():
         raise InputError(f"The data holds NaN, which {fmt} cannot represent.")
-    if fmt.carrier == np.float64 or (fmt.holds(format_of(x.dtype)) and fmt.has_infinity and not saturate):
+    if fmt.carrier == np.float64 or changes_nothing(format_of(x.dtype), fmt, saturate):
         return source.astype(fmt.carrier, copy=np.may_share_memory(source, x))
     return _Cast.of(fmt, rounding, saturate).apply(np.float32, source)

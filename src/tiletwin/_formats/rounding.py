@@ -98,6 +98,8 @@ def round_accumulator(x: Value, fmt: Format, rounding: Rounding, fraction_bits: 
 def round_to_format(x: Value, fmt: Format, rounding: Rounding, saturate: bool) -> Value:
     """Convert as IEEE 754 does. Without infinities overflow is NaN, and without NaN it saturates."""
     rounded = round_float(x, fmt.fraction_bits, fmt.emin, rounding)
+    if fmt.emax == lane_format(x).emax and not saturate:  # a carry has made infinity where one is due
+        return rounded
     largest = x.like(fmt.largest).with_sign_of(x)
     if saturate or not fmt.has_nan:
         overflowed = largest

@@ -41,6 +41,7 @@ class Packed(NamedTuple):
     """Operand a as (batch, row, k), or operand b as (batch, panel, k, PANEL)."""
 
     values: Array
+    """Floats, or else codes: the narrow bit patterns from which a kernel takes values and exponents as it goes."""
     exponents: Array
     """What each value adds to the exponent of a product: int16 for b, and `doubled` for a.
 
@@ -57,6 +58,10 @@ class Packed(NamedTuple):
     def depth(self) -> int:
         return int(self.values.shape[2])
 
+    @property
+    def holds_codes(self) -> bool:
+        return self.values.dtype.kind == "u"
+
 
 def _aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Start on a cache line, so that no vector load straddles two."""
@@ -70,6 +75,8 @@ def allocate(side: Side, batches: int, width: int, depth: int, dtype: DTypeLike)
     """Room for `width` rows of a or columns of b, each of `depth` values."""
     shape = (batches, ceil_div(width, PANEL), depth, PANEL) if side else (batches, width, depth)
     empty = _aligned_empty if side else np.empty
+    if side and np.dtype(dtype).kind == "u":
+        return Packed(empty(shape, dtype), np.empty((*shape[:3], 0), np.int16))
     return Packed(empty(shape, dtype), empty(shape, np.int16 if side else np.int32))
 
 

@@ -23,7 +23,7 @@ from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._parallel import ceil_div
 from tiletwin._units.matrix.kernels.multiply import multiply
-from tiletwin._units.matrix.packing import pack, packed_type
+from tiletwin._units.matrix.packing import cast_and_pack, casts_as_it_packs, narrow_type, pack, packed_type, widened
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import PANEL, Packed, Side
 
@@ -112,7 +112,22 @@ class MatrixEngine(Engine):
         is_exact = covers(self.exact, self._input_stage(side))
         return FP64.carrier if is_exact else packed_type(self.unit, side, operand.scales)
 
+    def narrow_type(self, b: Matrices) -> np.dtype[Any]:
+        wide = self.packed_type(1, b)
+        return narrow_type(self.unit) if b.scales is None and wide == np.float32 else wide
+
+    def widened(self, b: Packed) -> Packed:
+        return widened(self.unit, b) if b.holds_codes else b
+
+    def packs_in_one_pass(self, side: Side, operand: Matrices) -> bool:
+        is_plain = operand.scales is None and self.expansion == 1 and not (self.exact or is_observed())
+        return is_plain and casts_as_it_packs(self.unit, side, operand.values.dtype)
+
     def pack(self, side: Side, piece: Matrices, target: Packed) -> None:
+        if self.packs_in_one_pass(side, piece):
+            cast_and_pack(self.unit, side, piece.values, self.rounding, bool(self.device.saturate), target)
+            return
+
         def convert(x: Array) -> Array:
             fmt = FP32 if self.expansion > 1 else self.unit.inputs[side]
             return cast(x, fmt, "nearest" if self.expansion > 1 else self.rounding, bool(self.device.saturate))

@@ -12,6 +12,7 @@ from tiletwin._errors import InputError, NotModelledError
 from tiletwin._families.matrix.device import MatrixDevice, element_format, mode_of
 from tiletwin._formats.catalogue import FP32, INT32, Format
 from tiletwin._ops.matmul.engine import Engine, Matrices
+from tiletwin._units.layout.codes import code_type
 from tiletwin._units.matrix.kernels.multiply import multiply
 from tiletwin._units.matrix.packing import pack
 from tiletwin._units.panels import PANEL, Packed, Side
@@ -48,6 +49,9 @@ class IntegerEngine(Engine):
 
     def packed_type(self, side: Side, operand: Matrices) -> np.dtype[Any]:
         return FP32.carrier
+
+    def narrow_type(self, b: Matrices) -> np.dtype[Any]:
+        return code_type(self.unit.inputs[1])
 
     def pack(self, side: Side, piece: Matrices, target: Packed) -> None:
         values = _checked("ab"[side ^ self.swapped], piece.values, self.unit.inputs[side])

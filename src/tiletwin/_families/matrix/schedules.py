@@ -54,10 +54,10 @@ def gathered(side: Side, operand: Packed, positions: Array, zero: float, has_exp
 
     def take(x: Array, filler: float) -> Array:
         lanes = np.empty((len(positions), *x.shape[:2], positions.shape[1], *x.shape[3:]), x.dtype)
-        if x is operand.values or has_exponents:
+        if x is operand.values or (has_exponents and x.size):
             lanes[...] = np.moveaxis(x[:, :, positions], 2, 0)
             np.moveaxis(lanes, 3, 1)[positions < 0] = filler
-        return lanes.reshape(-1, *lanes.shape[2:])
+        return lanes.reshape(len(positions) * len(x), *lanes.shape[2:])
 
     return Packed(take(operand.values, zero), take(operand.exponents, _ZERO_EXPONENTS[side]))
 

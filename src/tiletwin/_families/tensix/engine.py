@@ -11,7 +11,7 @@ from tiletwin._devices.counterfactuals import covers
 from tiletwin._errors import NotModelledError
 from tiletwin._families.tensix.datapath import Tensix
 from tiletwin._families.tensix.device import NO_BFP_ADDITION, TensixDevice
-from tiletwin._formats.catalogue import BF16, FP32, Format
+from tiletwin._formats.catalogue import BF16, FP16, FP32, Format
 from tiletwin._formats.tile_formats import TILE, SharedExponent, find_tile_format
 from tiletwin._ops.family import core_of
 from tiletwin._ops.matmul.engine import Engine, Matrices
@@ -20,8 +20,10 @@ from tiletwin._parallel import spans
 from tiletwin._units.panels import PANEL, Packed, Side, place
 from tiletwin._units.tensix import convert
 from tiletwin._units.tensix.mvmul import Schedule, multiply
+from tiletwin._units.tensix.packing import TilePacker
 
 _STAGES = "multiply.products", "accumulate.align", "accumulate.round"
+_FLOATS = frozenset(fmt.storage for fmt in (FP32, BF16, FP16))
 
 
 class TensixEngine(Engine):
@@ -51,17 +53,24 @@ class TensixEngine(Engine):
             return np.dtype(np.float64)
         return np.dtype(np.uint16 if self.tensix.source_format(self.tensix.inputs[which]) == BF16 else np.float32)
 
+    def packs_in_one_pass(self, side: Side, operand: Matrices) -> bool:
+        is_plain = not (self.device.exact or self.device.what_if or is_observed())
+        return is_plain and self.tensix.inputs[side ^ self.swapped] in (BF16, FP16) and operand.values.dtype in _FLOATS
+
     def pack(self, side: Side, piece: Matrices, target: Packed) -> None:
         tensix, which = self.tensix, side ^ self.swapped
         fmt = tensix.inputs[which]
-        values, is_narrow = piece.values, target.values.itemsize == 2
-        if is_narrow and fmt is BF16 and values.dtype is BF16.storage and not is_observed():
-            values = values.view(np.uint16)
+        values, size = piece.values, target.values.itemsize
+        if self.packs_in_one_pass(side, piece):
+            mode = "truncate" if self.device.input_rounding == "truncate" else "nearest"
+            TilePacker.fill(side, values, target, size == 2, (fmt, mode))
+            return
+        stage = f"input.{'ab'[which]}"
+        values = rounding(tensix.exact, stage, values, lambda x: tensix.unpack(tensix.to_memory(x, fmt), fmt))
+        if size < 8:
+            TilePacker.fill(side, values, target, size == 2)
         else:
-            stage = f"input.{'ab'[which]}"
-            values = rounding(tensix.exact, stage, values, lambda x: tensix.unpack(tensix.to_memory(x, fmt), fmt))
-            values = values.view(np.uint32) >> 16 if is_narrow else values
-        place(side, padded(values, 2 - side, TILE), target.values, 0)
+            place(side, padded(values, 2 - side, TILE), target.values, 0)
 
     def run(self, a: Packed, b: Packed, c: Array | None) -> Array:
         tensix = self.tensix

@@ -10,7 +10,7 @@ from tiletwin._devices.base import Device
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import engine_of
 from tiletwin._ops.matmul.engine import Matrices
-from tiletwin._ops.matmul.tiling import TILE_ROWS, multiply_all
+from tiletwin._ops.matmul.tiling import FEW_ROWS, multiply_all
 from tiletwin._parallel import ceil_div, spans
 from tiletwin._units.panels import Packed
 
@@ -37,7 +37,7 @@ def multiply_on_cluster(
     device, client, engine = execution.device, execution.client, engine_of(execution.device)
     result = np.empty((batches, rows, columns), engine.result_type if finished else engine.sum_type)
     wanted = JOBS_PER_THREAD * capacity(client)
-    band = max(ceil_div(batches * rows, wanted), TILE_ROWS)
+    band = max(ceil_div(batches * rows, wanted), 2 * FEW_ROWS)
     pieces = list(product(spans(batches, max(batches // wanted, 1)), spans(rows, band)))
     jobs = [(piece[0], a.part(*piece), None if c is None else c[piece]) for piece in pieces]
 

@@ -54,6 +54,18 @@ class Engine(ABC):
     @abstractmethod
     def packed_type(self, side: Side, operand: Matrices) -> np.dtype[Any]: ...
 
+    def narrow_type(self, b: Matrices) -> np.dtype[Any]:
+        """The type that keeps b in the least room. `pack` and `run` take this one too."""
+        return self.packed_type(1, b)
+
+    def widened(self, b: Packed) -> Packed:
+        """Panels of either type, in the one that is best for many rows."""
+        return b
+
+    def packs_in_one_pass(self, side: Side, operand: Matrices) -> bool:
+        """Whether `pack` is one compiled call, which needs no room of its own."""
+        return False
+
     @abstractmethod
     def pack(self, side: Side, piece: Matrices, target: Packed) -> None:
         """Cast (batch, row, k) or (batch, k, column) as the host would, and lay it out."""

@@ -12,10 +12,16 @@ from tiletwin._parallel import Progress, Task, ceil_div, run_all, spans
 from tiletwin._units.panels import PANEL, Packed, Side, allocate
 
 PIECE = 2**16
-"""Elements that are packed at a time, so that their several passes stay in the cache."""
+"""Elements that are packed at a time if that takes several passes, so that they stay in the cache."""
+SWEEP = 2**19
+"""Elements that are packed at a time in one pass."""
 BAND = 2**23
 """Elements of a, and of a batched b, that are held packed at a time."""
-TILE_ROWS = 64
+TILE_ROWS = 256
+FEW_ROWS = 32
+"""Up to this many, reading b takes much of the time, so it stays narrow."""
+FRESH = 2**20
+"""Elements of b that a tile packs for itself, and reads back while they are in the cache."""
 # Multiply-accumulates in a task: enough to hide its overhead, and few enough to stop promptly on Ctrl-C.
 LEAST_WORK = 2**21
 MOST_WORK = 2**26
@@ -30,19 +36,23 @@ def _rounded_up(length: int, step: int) -> int:
 
 
 @_remembered
-def _pieces(batches: int, width: int, depth: int, step: int) -> _Cuts:
-    piece_depth = _rounded_up(max(min(depth, max(256, PIECE // max(width, 1))), 1), step)
-    piece_width = _rounded_up(max(min(width, PIECE // piece_depth), 1), PANEL)
-    piece_batches = max(PIECE // (piece_depth * max(min(piece_width, width), 1)), 1)
+def _pieces(batches: int, width: int, depth: int, step: int, size: int, is_along_k: bool) -> _Cuts:
+    """Pieces are long in the direction in which the operand lies in memory."""
+    most_depth = size // PANEL if is_along_k else max(256, size // max(width, 1))
+    piece_depth = _rounded_up(max(min(depth, most_depth), 1), step)
+    piece_width = _rounded_up(max(min(width, size // piece_depth), 1), PANEL)
+    piece_batches = max(size // (piece_depth * max(min(piece_width, width), 1)), 1)
     return list(product(spans(batches, piece_batches), spans(width, piece_width), spans(depth, piece_depth)))
 
 
-def _packing(engine: Engine, side: Side, operand: Matrices) -> tuple[Packed, list[Task]]:
+def _packing(engine: Engine, side: Side, operand: Matrices, is_narrow: bool = False) -> tuple[Packed, list[Task]]:
     values, scales = operand
     batches, width, depth = values.shape[0], values.shape[1 + side], values.shape[2 - side]
     step, expansion = engine.depth_step, engine.expansion
-    packed = allocate(side, batches, width, _rounded_up(depth, step) * expansion, engine.packed_type(side, operand))
-    pieces = _pieces(batches, width, depth, step)
+    dtype = engine.narrow_type(operand) if is_narrow else engine.packed_type(side, operand)
+    packed = allocate(side, batches, width, _rounded_up(depth, step) * expansion, dtype)
+    size = SWEEP if engine.packs_in_one_pass(side, operand) else PIECE
+    pieces = _pieces(batches, width, depth, step, size, values.strides[2 - side] == values.itemsize)
     if len(pieces) == 1:
         return packed, [partial(engine.pack, side, operand, packed)]
 
@@ -59,19 +69,27 @@ def _packing(engine: Engine, side: Side, operand: Matrices) -> tuple[Packed, lis
     return packed, [partial(pack, *piece) for piece in pieces]
 
 
-def pack_b(engine: Engine, b: Matrices, threads: int) -> Packed:
-    packed, tasks = _packing(engine, 1, b)
+def pack_b(engine: Engine, b: Matrices, threads: int, is_narrow: bool = True) -> Packed:
+    packed, tasks = _packing(engine, 1, b, is_narrow)
     run_all(tasks, threads)
     return packed
 
 
+def _evenly(length: int, most: int) -> int:
+    """The step that cuts `length` into the fewest parts of at most `most`, all nearly alike."""
+    return ceil_div(length, ceil_div(length, most))
+
+
 @_remembered
-def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int) -> _Cuts:
+def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int, packs_b: bool) -> _Cuts:
     line_work = max(depth, 64) * PANEL  # one row against one panel
-    share = batches * rows * panels * line_work // (1 if threads == 1 else 4 * threads)
+    # With few rows a tile's own overhead counts, and all tiles take equally long, so each thread gets fewer.
+    share = batches * rows * panels * line_work // (1 if threads == 1 else (4 if rows > 4 else 1) * threads)
     lines = max(min(max(share, LEAST_WORK), MOST_WORK) // line_work, 1)
-    tile_rows = min(rows, TILE_ROWS, max(lines, 8))
-    tile_panels = min(panels, max(lines // tile_rows, 1))
+    tile_rows = _evenly(rows, min(TILE_ROWS, max(lines, 8)))
+    if packs_b:
+        lines = min(lines, tile_rows * max(FRESH // line_work, 1))
+    tile_panels = _evenly(panels, max(lines // tile_rows, 1))
     if tile_panels == panels:
         tile_rows = min(rows, max(tile_rows, min(lines // panels, PIECE // max(depth, 1))))
     tile_batches = max(lines // (tile_rows * tile_panels), 1)
@@ -81,7 +99,7 @@ def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int) -> _C
 @_remembered
 def _bands(batches: int, rows: int, depth: int, columns: int, step: int) -> list[tuple[slice, slice]]:
     line = _rounded_up(max(depth, 1), step)
-    band_rows = _rounded_up(max(BAND // line, 1), TILE_ROWS)
+    band_rows = _evenly(rows, max(BAND // line, 2 * FEW_ROWS))
     band_batches = max(BAND // (line * (rows + _rounded_up(columns, PANEL))), 1)
     return list(product(spans(batches, band_batches), spans(rows, band_rows)))
 
@@ -89,22 +107,28 @@ def _bands(batches: int, rows: int, depth: int, columns: int, step: int) -> list
 def _multiply_tiles(
     engine: Engine,
     a: Packed,
-    b: Packed,
+    b: Matrices | Packed,
     c: Array | None,
     result: Array,
     finished: bool,
     threads: int,
     progress: Progress | None,
 ) -> None:
-    def run(a: Packed, b: Packed, c: Array | None, target: Array) -> None:
+    def run(a: Packed, b: Matrices | Packed, c: Array | None, target: Array) -> None:
+        has_few_rows = a.values.shape[1] <= FEW_ROWS
+        if isinstance(b, Matrices):
+            b = pack_b(engine, b, 1, is_narrow=has_few_rows and b.values.size > PIECE)
+        elif not has_few_rows:
+            b = engine.widened(b)
         sums = engine.run(a, b, None if c is None else padded(c, 2, PANEL))
         target[...] = (engine.finish(sums) if finished else sums)[..., : target.shape[2]]
 
     def run_tile(batch: slice, rows: slice, panels: slice) -> None:
         tile = batch, rows, slice(panels.start * PANEL, panels.stop * PANEL)
-        run(a.part(batch, rows), b.part(batch, panels), None if c is None else c[tile], result[tile])
+        right = b.part(batch, panels) if isinstance(b, Packed) else b.part(batch, slice(None), tile[2])
+        run(a.part(batch, rows), right, None if c is None else c[tile], result[tile])
 
-    tiles = _tiles(*a.values.shape, b.values.shape[1], threads)
+    tiles = _tiles(*a.values.shape, ceil_div(result.shape[2], PANEL), threads, isinstance(b, Matrices))
     whole = len(tiles) == 1
     run_all([partial(run, a, b, c, result)] if whole else [partial(run_tile, *x) for x in tiles], threads, progress)
 
@@ -139,13 +163,16 @@ def multiply_all(
         progress((batch.start + (batch.stop - batch.start) * rows_done / rows) / batches)
 
     bands = _bands(batches, rows, depth, columns, engine.depth_step)
+    # Where one tile has all the rows, it packs its own panels, and b is never copied whole.
+    is_streamed = rows <= TILE_ROWS and rows * depth * engine.expansion * PANEL <= MOST_WORK
     for batch, band in bands:
         packed_a, packing = _packing(engine, 0, a if len(bands) == 1 else a.part(batch, band))
         if band.start == 0:
             right = b if len(bands) == 1 else b.part(batch)
-            packed_b, b_tasks = (right, []) if isinstance(right, Packed) else _packing(engine, 1, right)
-            packing += b_tasks
-        run_all(packing, threads if len(packing) > 2 else 1)
+            if isinstance(right, Matrices) and not is_streamed:
+                right, b_tasks = _packing(engine, 1, right)
+                packing += b_tasks
+        run_all(packing, threads if packed_a.values.size > PIECE or len(packing) > 2 else 1)
         start, reporting = None if c is None else c[batch, band], progress and partial(report, batch, band)
-        _multiply_tiles(engine, packed_a, packed_b, start, result[batch, band], finished, threads, reporting)
+        _multiply_tiles(engine, packed_a, right, start, result[batch, band], finished, threads, reporting)
     return result

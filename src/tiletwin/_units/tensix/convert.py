@@ -47,15 +47,19 @@ def round_away_and_flush(x: Value, fraction_bits: int) -> Value:
     return where(_has_no_exponent(rounded), 0.0, rounded)
 
 
+def host_cast(x: Value, fmt: Format, rounding: Rounding) -> Value:
+    kept = round_significand(x, fmt.fraction_bits, "truncate")
+    nan = where(kept.is_nan(), kept.bits, kept.bits | 1 << 22).view(np.float32)
+    return where(x.is_nan(), nan, round_to_format(x, fmt, rounding, saturate=False))
+
+
 @dataclass(frozen=True)
 class _HostCast(LaneKernel):
     fmt: Format
     rounding: Rounding
 
     def compute(self, x: Value) -> Value:
-        kept = round_significand(x, self.fmt.fraction_bits, "truncate")
-        nan = where(kept.is_nan(), kept.bits, kept.bits | 1 << 22).view(np.float32)
-        return where(x.is_nan(), nan, round_to_format(x, self.fmt, self.rounding, saturate=False))
+        return host_cast(x, self.fmt, self.rounding)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._simd import Buffer, CompiledKernel, Emitter, Guard, Pointer, Value, Variable, minimum, where
 from tiletwin._units.matrix.kernels.step import QUICK_BOTTOM, QUICK_TOP, Operands, Step
+from tiletwin._units.matrix.packing import Reading
 from tiletwin._units.matrix.rules.fma import FmaStep
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import PANEL, Packed
@@ -32,28 +33,31 @@ class _Multiply(CompiledKernel):
         step = _step(program, self.unit)
         stretch = max(STRETCH // step.length, 1) * step.length
         is_real = not (self.unit.exact_align or self.unit.exact_round)
-        is_quick = step.has_quick_form and is_real and a.start.dtype == b.start.dtype == np.float32
+        has_codes = b.start.dtype.kind == "u"
+        is_quick = step.has_quick_form and is_real and np.float64 not in (a.start.dtype, b.start.dtype)
         batches, rows, depth = a.shape
         with (
             program.loop(0, batches) as batch,
             program.loop(0, b.shape[1]) as panel,
             program.loop(0, depth, stretch) as start,
-            program.loop(0, rows) as row,
         ):
-            operands = Operands(
-                a.at(batch, row), a_exponents.at(batch, row), b.at(batch, panel), b_exponents.at(batch, panel)
-            ).after(start)
-            # Rows lie too far apart for the processor to foresee the next one.
-            (a.at(batch, row + 1) + start).prefetch(stretch)
-            (a_exponents.at(batch, row + 1) + start).prefetch(stretch)
-            (acc.at(batch, row + 1) + panel * PANEL).prefetch(PANEL)
             length = minimum(depth - start, stretch)
-            slot = acc.at(batch, row) + panel * PANEL
-            if is_quick:
-                with program.when(_try_quick(program, step, operands, length, slot), likely=False):
+            lanes = [x.at(batch, panel) + start * PANEL for x in (b, b_exponents)]
+            if has_codes:
+                codes, lanes = lanes[0], [program.scratch(dtype, stretch * PANEL) for dtype in (np.float32, np.int16)]
+                Reading.of(self.unit, 1).unpack(program, codes, length, *lanes)
+            with program.loop(0, rows) as row:
+                operands = Operands(a.at(batch, row) + start, a_exponents.at(batch, row) + start, *lanes)
+                # Rows lie too far apart for the processor to foresee the next one.
+                (a.at(batch, row + 1) + start).prefetch(stretch)
+                (a_exponents.at(batch, row + 1) + start).prefetch(stretch)
+                (acc.at(batch, row + 1) + panel * PANEL).prefetch(PANEL)
+                slot = acc.at(batch, row) + panel * PANEL
+                if is_quick:
+                    with program.when(_try_quick(program, step, operands, length, slot), likely=False):
+                        _run_general(program, step, operands, length, slot)
+                else:
                     _run_general(program, step, operands, length, slot)
-            else:
-                _run_general(program, step, operands, length, slot)
 
 
 def _try_quick(program: Emitter, step: Step, operands: Operands, length: Value, slot: Pointer) -> Value:

@@ -1,0 +1,62 @@
+"""Numbers as their formats' own bit patterns, in unsigned words with the sign on top."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tiletwin._formats.catalogue import FP32, Format
+from tiletwin._simd import Value, minimum, multiply_add, where
+
+_SIGN_BIT = -(2**31)
+_EXPONENT_FIELD = 0x7F800000
+
+
+def code_type(fmt: Format) -> np.dtype[Any]:
+    return np.dtype(f"u{fmt.storage.itemsize}")
+
+
+def _bias(fmt: Format) -> int:
+    """What turns the format's exponent field into float32's, in float32's place."""
+    return (fmt.emin - FP32.emin) << FP32.fraction_bits
+
+
+def _largest_code(fmt: Format) -> int:
+    return (int(np.float32(fmt.largest).view(np.int32)) - _bias(fmt)) >> (FP32.fraction_bits - fmt.fraction_bits)
+
+
+def decoded(code: Value, fmt: Format) -> Value:
+    """Float32 lanes. A NaN keeps its payload."""
+    width = 8 * code.dtype.itemsize
+    if fmt.is_integer:
+        return code.bits.astype(np.float32) if fmt.least else code.astype(np.float32)
+    if fmt.emin == FP32.emin:
+        return (code.astype(np.uint32) << (32 - width)).view(np.float32)
+    word, sign = code.bits.astype(np.int32), 1 << (width - 1)
+    size = word & (sign - 1)
+    normal = ((size << (FP32.fraction_bits - fmt.fraction_bits)) + _bias(fmt)).view(np.float32)
+    # A subnormal was given a leading one, and half its scale. Undoing that makes it smaller, and a normal no smaller.
+    bits = minimum(multiply_add(normal, 2.0, -(2.0**fmt.emin)), normal).bits
+    if not fmt.has_negative_zero:
+        return where(word.equals(-sign), math.nan, (bits | (word & _SIGN_BIT)).view(np.float32))
+    if fmt.has_nan:
+        bits |= where(size > _largest_code(fmt), size.like(_EXPONENT_FIELD), 0)
+    return (bits | (word & _SIGN_BIT)).view(np.float32)
+
+
+def encoded(x: Value, fmt: Format) -> Value:
+    """The codes of float32 lanes that hold values of the format. A NaN may lose its payload."""
+    dtype = code_type(fmt)
+    width = 8 * dtype.itemsize
+    if fmt.is_integer:
+        return x.astype(np.int32).astype(dtype)
+    if width == 32:
+        return x.view(dtype)
+    sign = 1 << (width - 1)
+    if fmt.emin == FP32.emin:
+        return where(x.is_nan(), sign - 1, x.bits >> (32 - width)).astype(dtype)
+    least = 2.0**fmt.emin
+    bits = where(abs(x) < least, (abs(x) + least).bits - (1 << FP32.fraction_bits), abs(x).bits)
+    size = minimum((bits - _bias(fmt)) >> (FP32.fraction_bits - fmt.fraction_bits), _largest_code(fmt) + 1)
+    code = size | ((x.bits >> 31) & sign)
+    return where(x.is_nan(), sign - 1 if fmt.has_negative_zero else sign, code).astype(dtype)

@@ -1,0 +1,111 @@
+"""Operands that are cast as they are packed, and weights that are kept as codes."""
+
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tiletwin as tw
+from tiletwin._formats.catalogue import BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, find_format
+from tiletwin._ops.matmul import tiling
+from tiletwin._simd import LaneKernel
+from tiletwin._units.layout.codes import code_type, decoded, encoded
+
+from support import FLAVOURS, assert_same_bits, awkward
+
+H100 = "h100:dtype=bf16"
+
+
+class Decode(LaneKernel):
+    def __init__(self, fmt):
+        self.fmt = fmt
+
+    def __repr__(self):
+        return f"{type(self).__name__} {self.fmt}"
+
+    def compute(self, codes):
+        return decoded(codes, self.fmt)
+
+
+class RoundTrip(Decode):
+    def compute(self, x):
+        return decoded(encoded(x, self.fmt), self.fmt)
+
+
+def every_value(fmt):
+    codes = np.arange(2 ** ml_dtypes.finfo(fmt.storage).bits).astype(code_type(fmt))
+    with np.errstate(invalid="ignore"):
+        return codes, codes.view(fmt.storage).astype(np.float32)
+
+
+@pytest.mark.parametrize("fmt", [BF16, FP16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ])
+def test_every_code_has_the_value_that_numpy_gives_it(fmt):
+    codes, values = every_value(fmt)
+    assert_same_bits(Decode(fmt).apply(np.float32, codes), values)
+
+
+@pytest.mark.parametrize("fmt", [BF16, FP16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E3M2, E2M3, E2M1])
+def test_every_value_survives_as_a_code(fmt):
+    _, values = every_value(fmt)
+    assert_same_bits(RoundTrip(fmt).apply(np.float32, values), values)
+
+
+def by_columns(x):
+    return np.ascontiguousarray(x.swapaxes(-1, -2)).swapaxes(-1, -2)
+
+
+@pytest.mark.parametrize(
+    ("device", "source"),
+    [
+        (H100, FP32),
+        (H100, BF16),
+        ("h100:dtype=e4m3", E4M3),
+        ("n150:dtype=bf16", FP16),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("h100:dtype=fp16,saturate=true", BF16),
+                ("a100:dtype=tf32", FP32),
+                ("mi250x:dtype=fp16", FP16),
+                ("mi300x:dtype=e4m3fnuz", E5M2),
+                ("h100:dtype=bf16,k_lanes=2,split_k=2", BF16),
+            ]
+        ),
+    ],
+)
+def test_one_pass_gives_the_bits_of_a_separate_cast(device, source, monkeypatch):
+    """Float64 operands are cast and then laid out, and so stand for the slow route."""
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(tiling, "PIECE", 2**10)  # so that these weights count as large
+    for flavour in FLAVOURS:
+        a, b = (awkward(rng, shape, source, flavour) for shape in ((2, 35, 77), (2, 77, 45)))
+        expected = tw.matmul(a.astype(float), b.astype(float), device=device)
+        a, b = a.astype(source.storage), b.astype(source.storage)
+        for weight in (b, by_columns(b), tw.prepare(by_columns(b), device)):
+            assert_same_bits(tw.matmul(a, weight, device=device), expected)
+            assert_same_bits(tw.matmul(a[:, :3], weight, device=device), expected[:, :3])
+        assert_same_bits(tw.matmul(by_columns(a), b[..., ::-1], device=device), expected[..., ::-1])
+
+
+def bytes_taken(call):
+    """What the call still holds when it ends, and the most that it held."""
+    call()
+    tracemalloc.start()
+    kept = call()  # noqa: F841
+    taken = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return taken
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
+def test_a_prepared_weight_takes_its_formats_own_bits(dtype):
+    weight = np.ones((1024, 1024), np.float32)
+    held, _ = bytes_taken(lambda: tw.prepare(weight, "h100", dtype=dtype))
+    assert held < 1.05 * weight.size * find_format(dtype).storage.itemsize
+
+
+def test_few_rows_never_copy_a_whole_weight():
+    weight = np.ones((4096, 4096), BF16.storage)
+    _, peak = bytes_taken(lambda: tw.matmul(weight[:2], weight.T, device=H100, threads=1))
+    assert peak < weight.nbytes / 8
