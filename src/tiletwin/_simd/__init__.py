@@ -9,7 +9,7 @@ from tiletwin._simd.cache import cached_on_disk
 from tiletwin._simd.emitter import Buffer, Emitter, Pointer, Variable
 from tiletwin._simd.guard import Guard
 from tiletwin._simd.kernel import CompiledKernel, LaneKernel
-from tiletwin._simd.shuffles import columns, joined, lane_of, look_up
+from tiletwin._simd.shuffles import columns, joined, lane_of, look_up, picked
 from tiletwin._simd.values import Index, Value, fma, maximum, minimum, multiply_add, where
 
 __all__ = [
@@ -31,5 +31,6 @@ __all__ = [
     "maximum",
     "minimum",
     "multiply_add",
+    "picked",
     "where",
 ]

@@ -11,7 +11,7 @@ from tiletwin._simd.emitter import Pointer
 from tiletwin._simd.values import Value, llvm_type
 
 
-def _picked(x: Value, y: Value, positions: Iterable[int]) -> Value:
+def picked(x: Value, y: Value, positions: Iterable[int]) -> Value:
     """These lanes of x followed by y."""
     order = [cgutils.int32_t(position) for position in positions]
     mask = ir.Constant(ir.VectorType(cgutils.int32_t, len(order)), order)
@@ -33,7 +33,7 @@ def joined(parts: Sequence[Value]) -> Value:
             node = first.builder.insert_element(node, part.node, cgutils.int32_t(position))
         return Value(first.builder, node, first.dtype)
     half = len(parts) // 2
-    return _picked(joined(parts[:half]), joined(parts[half:]), range(len(parts) * first.lanes))
+    return picked(joined(parts[:half]), joined(parts[half:]), range(len(parts) * first.lanes))
 
 
 def columns(rows: Sequence[Value]) -> list[Value]:
@@ -41,7 +41,7 @@ def columns(rows: Sequence[Value]) -> list[Value]:
     lanes = len(rows)
 
     def mixed(x: Value, y: Value, pattern: Sequence[int]) -> Value:
-        return _picked(x, y, (group + at % 4 + at // 4 * lanes for group in range(0, lanes, 4) for at in pattern))
+        return picked(x, y, (group + at % 4 + at // 4 * lanes for group in range(0, lanes, 4) for at in pattern))
 
     a, b, c, d = (joined(rows[first::4]) for first in range(4))
     pairs = [(mixed(a, b, pattern), mixed(c, d, pattern)) for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]

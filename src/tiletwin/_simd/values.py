@@ -95,6 +95,17 @@ class Value:
         as_integer = self.builder.bitcast(self.node, ir.IntType(self.lanes))
         return self._holding(self.builder.icmp_unsigned("!=", as_integer, as_integer.type(0)))
 
+    def as_mask(self) -> Value:
+        """Boolean lanes as the bits of one unsigned integer, with the first lane lowest."""
+        dtype = np.dtype(f"u{self.lanes // 8}")
+        return Value(self.builder, self.builder.bitcast(self.node, llvm_type(dtype)), dtype)
+
+    def count_ones(self) -> Value:
+        return self._holding(self.builder.ctpop(self.node))
+
+    def trailing_zeros(self) -> Value:
+        return self._holding(self.builder.cttz(self.node, cgutils.false_bit))
+
     def largest(self) -> Value:
         """The largest of the lanes, which are signed integers."""
         name = f"llvm.vector.reduce.smax.v{self.lanes}i{8 * self.dtype.itemsize}"
