@@ -244,3 +244,12 @@ def test_a_tensix_chip_alone_means_ttnn():
     expected = tw.linear(x, layer.weight, layer.bias, **on), tw.softmax(x, **on), tw.mul(x, 0.3, **on), tw.mean(x, **on)
     for actual, wanted in zip(results, expected, strict=True):
         same(actual, wanted.reshape(actual.shape))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_narrow_layer_norm_sums_its_gradients_in_float32(dtype):
+    norm, (x, grad) = nn.LayerNorm(8, dtype=dtype), torch.randn(2, 999, 8).to(dtype)
+    with tw.torch.emulate("a100") as run:
+        norm(x).backward(grad)
+    torch.testing.assert_close(norm.bias.grad, grad.double().sum(0).to(dtype))
+    assert "native_layer_norm_backward" in run.report().rejected

@@ -15,14 +15,6 @@ from tiletwin.torch._unit import Tensor, tensors_in
 _KEEP_LENGTHS_ON_CPU = ("_pack_padded_sequence", "_pad_packed_sequence")
 
 
-def _layer_norm_backward(func: Any, grad: Tensor, x: Tensor, shape: list[int], *rest: Any) -> tuple[Tensor, ...]:
-    """For 16 bits the CPU keeps its mean and its sums over rows that narrow, and CUDA keeps them in float32."""
-    _, rstd, weight, bias, wanted = (y.float() if torch.is_tensor(y) else y for y in rest)
-    mean = x.float().mean(tuple(range(-len(shape), 0)), keepdim=True)
-    found = func(grad.float(), x.float(), shape, mean, rstd, weight, bias, wanted)
-    return tuple(y if y is None else y.to(like.dtype) for y, like in zip(found, (x, *rest[2:4]), strict=True))
-
-
 class _ProgramCall(threading.local):
     is_on_card = False
     """Whether the program's current call is. Its factories then make the card's tensors, though they take none."""
@@ -59,9 +51,6 @@ class CardRun(Run):
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():  # from here down, code must see where tensors really are
             op, tensors = name_of(func), tensors_in(args, kwargs)
-            if op == "native_layer_norm_backward" and args[1].element_size() == 2:
-                self._leave(op, "the op is not modelled")
-                return self.placed(op, _layer_norm_backward(func, *args), tensors)
             is_random = torch.Tag.nondeterministic_seeded in func.tags and op not in MATRIX_OPS
             result = self._draw(op, func, args, kwargs) if is_random else super()._dispatch(func, args, kwargs)
             return self.placed(op, result, tensors)

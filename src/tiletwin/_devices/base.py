@@ -72,8 +72,10 @@ class Device(ABC):
         """What a matmul on this device rests on. A device from `tiletwin.resolve` speaks of that op instead."""
         if self._is_counterfactual():
             return COUNTERFACTUAL
+        if self._op_evidence:
+            return self._op_evidence
         library = self._preset.evidence if self._preset else None
-        return self._op_evidence or weakest(self._unit_evidence(), self._schedule_evidence(), library)
+        return weakest(self._unit_evidence(), self._schedule_evidence(), library)
 
     @property
     def _preset(self) -> Preset | None:

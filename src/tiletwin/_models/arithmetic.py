@@ -19,13 +19,28 @@ from tiletwin._ops.catalogue import every_op
 from tiletwin._ops.composer import Composer
 from tiletwin._ops.definitions.attention import for_each_head, weighed
 from tiletwin._ops.matmul.shapes import shapes_of_any_size
+from tiletwin._ops.op import Op
 from tiletwin._timing.estimate import product_extents
+
+_Extents = tuple[int, int, int, int]
+_MOST_EXTENTS = 4096
+_known_extents: dict[Hashable, _Extents] = {}
 
 
 def is_bf16(device: Device) -> bool:
     """Whether a vector device's results are kept in bf16."""
     settings = device.settings
     return settings.get("out_dtype", settings.get("dtype")) == "bf16" and not covers(settings.get("exact"), "output")
+
+
+def _extents(op: Op, arguments: dict[str, Any]) -> _Extents | None:
+    """Those of a matrix product. Its geometry would take as long to work out as a small product does."""
+    key = op, *arguments, *[getattr(x, "shape", x) for x in arguments.values()]
+    if (found := _known_extents.get(key)) is None and (geometry := op.geometry(arguments)).factors:
+        if len(_known_extents) >= _MOST_EXTENTS:
+            _known_extents.clear()
+        found = _known_extents[key] = product_extents(geometry)
+    return found
 
 
 class Arithmetic(Composer):
@@ -87,8 +102,8 @@ class Arithmetic(Composer):
             self.ledger.watcher.resolved(name, device)
         if self.saves_inputs:
             self.ledger.save(self.site, op, arguments, self.device if "product" in op.steps else self.vectors)
-        if "product" in op.steps and (geometry := op.geometry(arguments)).factors:
-            self.ledger.matmuls[device, *product_extents(geometry)] += 1
+        if "product" in op.steps and (extents := _extents(op, arguments)):
+            self.ledger.matmuls[device, *extents] += 1
 
     def follow(self, name: str, product: Array, other: Array | float | None = None) -> Array:
         if not self.takes_vector_ops:  # it is then part of the matmul's kernel, and no op of its own

@@ -12,9 +12,9 @@ def _by_head(shared: Tensor, q: Tensor) -> Tensor:
 
 def _price(unit: TensorSite, q: Tensor, k: Tensor, v: Tensor) -> None:
     """The time of a kernel's two products counts among the matmuls'."""
-    *heads, queries, size = q.shape
+    (*heads, queries, size), price = q.shape, unit.unrounded(q).arithmetic.price
     for m, depth, n in ((queries, size, k.shape[2]), (queries, *v.shape[2:])):
-        unit.unrounded(q).arithmetic.price(placeholder(q, (*heads, m, depth)), placeholder(q, (*heads, depth, n)))
+        price(placeholder(q.dtype, (*heads, m, depth)), placeholder(q.dtype, (*heads, depth, n)))
 
 
 def forward(

@@ -47,7 +47,7 @@ def _before_autograd(op: Any, *args: Any, **kwargs: Any) -> Any:
     call = functools.partial(WHOLE_OPS[op], run) if run and op in WHOLE_OPS else op
     with whole_ops_seen(False):
         # Under another preset the CPU's own lists hold, and those too narrow attention.
-        if not (run and (run._is_native or run._autocast_type == "cuda" or op is SDPA)):
+        if not (run and (run._stands_for_cuda or op is SDPA)):
             return call(*args, **kwargs)
         is_on, dtype = torch.is_autocast_enabled(run._autocast_type), torch.get_autocast_dtype(run._autocast_type)
         with torch._C._SetExcludeDispatchKeyGuard(_CPU_AUTOCAST, True):

@@ -10,11 +10,16 @@ from tiletwin.torch import _vectors
 from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, array, tensor
 
 
+def _with_an_axis(x: Tensor, dtype: Any) -> Tensor:
+    x = x if x.dtype is dtype else x.to(dtype)
+    return x if x.ndim else x[None]
+
+
 def _operands(*given: Tensor | float) -> list[Any]:
     dtype = torch.result_type(*given[:2])
     for x in given[2:]:
         dtype = torch.result_type(torch.empty(1, dtype=dtype, device="meta"), x)
-    return [array(torch.atleast_1d(x.to(dtype))) if isinstance(x, torch.Tensor) else float(x) for x in given]
+    return [array(_with_an_axis(x, dtype)) if isinstance(x, torch.Tensor) else float(x) for x in given]
 
 
 def _sum_or_difference(op: str) -> Callable[..., Tensor]:
@@ -57,7 +62,7 @@ def _addcmul(unit: TensorSite, c: Tensor, a: Tensor, b: Tensor, value: float = 1
 def _cast(x: Tensor, dtype: Any) -> Tensor:
     if dtype and not dtype.is_floating_point:
         raise RejectedError("a sum in whole numbers has no rounding to predict")
-    return torch.atleast_1d(x.to(dtype or x.dtype))
+    return _with_an_axis(x, dtype or x.dtype)
 
 
 def _pool(op: str) -> Callable[..., Tensor]:
@@ -67,12 +72,12 @@ def _pool(op: str) -> Callable[..., Tensor]:
         # The order of a sum follows the tensor's order in memory.
         order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
         axes = tuple(sorted(order.index(axis % x.ndim) for axis in dim or range(x.ndim)))
-        values = array(x.permute(order))
+        values = array(x).transpose(order)
         if is_widened:
             site = site.on(site.device, site.vectors.replace(dtype=format_of(values.dtype), out_dtype="fp32"))
-        totals = tensor(site.run(op, values, axis=axes if len(axes) > 1 else axes[0]))
+        totals = site.run(op, values, axis=axes if len(axes) > 1 else axes[0])
         shape = [1 if axis in axes else length for axis, length in enumerate(values.shape)]
-        return totals.reshape(shape).movedim(list(range(x.ndim)), order)
+        return tensor(totals.reshape(shape).transpose([order.index(axis) for axis in range(x.ndim)]))
 
     return run
 

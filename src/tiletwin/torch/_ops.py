@@ -75,6 +75,7 @@ _PLAIN_NAMES = {
 }
 
 
+@functools.cache
 def name_of(func: Any) -> str:
     """An op that works in place goes by the name of the plain one, and another library's by its whole name."""
     name: str = func.overloadpacket.__name__

@@ -44,7 +44,7 @@ def blank_results(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     """The op on tensors without data, which also checks the call."""
     if func.overloadpacket in _WITH_STATISTICS:
         return func(*args, **kwargs)
-    return _on_blanks(func, _described(args), tuple(kwargs), _described(list(kwargs.values())))
+    return _on_blanks(func, _described(args), tuple(kwargs), tuple(map(_described, kwargs.values())))
 
 
 def filled(blank: Any, values: Any, target: Tensor = None, *, on_meta: bool = False) -> Any:
@@ -53,10 +53,9 @@ def filled(blank: Any, values: Any, target: Tensor = None, *, on_meta: bool = Fa
         return tuple(filled(*pair, on_meta=on_meta) for pair in zip(blank, values, strict=True))
     if values is None:
         return None if blank is None or blank.is_meta else blank
+    shape = blank.shape
     if target is None:
-        target = torch.empty_strided(
-            blank.shape, blank.stride(), dtype=blank.dtype, device="meta" if on_meta else "cpu"
-        )
-    elif target.shape != blank.shape:
-        target.resize_(blank.shape)
-    return target.copy_(values.reshape(blank.shape))
+        target = torch.empty_strided(shape, blank.stride(), dtype=blank.dtype, device="meta" if on_meta else "cpu")
+    elif target.shape != shape:
+        target.resize_(shape)
+    return target.copy_(values if values.shape == shape else values.reshape(shape))

@@ -1,8 +1,9 @@
 """`tiletwin.torch.emulate`: takes ops from PyTorch's dispatcher, below autograd, so that gradients flow."""
 
+import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from tiletwin._models.run import FrontendRun
 from tiletwin._ops.family import family_of
 from tiletwin.torch import _hooks, _ops
 from tiletwin.torch._flags import flags_at, is_cudnns
+from tiletwin.torch._left_ops import as_on_a_card
 from tiletwin.torch._ops import MATRIX_OPS, Op
 from tiletwin.torch._places import Places
 from tiletwin.torch._results import blank_results, filled
@@ -37,19 +39,12 @@ _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 _NOT_PLAIN = "complex, sparse and nested tensors are not modelled"
 _WORTH_SHARING = 1 << 20
-"""Elements. A smaller op gains less from PyTorch's threads than their spinning costs the next matmul."""
+"""Elements. After a shared op, PyTorch's threads spin for milliseconds on the cores that the next matmul needs."""
 
 
-@contextmanager
-def _serial_if_small(tensors: list[Tensor]) -> Iterator[None]:
-    """After a shared op, PyTorch's threads spin for milliseconds on the cores that the kernels need."""
-    threads = torch.get_num_threads()
-    if all(x.numel() < _WORTH_SHARING for x in tensors):
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+@functools.cache
+def _is_view(func: Any) -> bool:
+    return bool(func.is_view or func is torch.ops.aten._unsafe_view.default) and not func._can_decompose()
 
 
 def _is_wrapper(x: Tensor) -> bool:
@@ -84,15 +79,19 @@ class _Dispatch(TorchDispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if types and any(map(_is_wrapper, tensors_in(args, kwargs))):
             return NotImplemented  # it first turns the op into ops on plain tensors, which come here
-        if not self._run._owns(tensors_in(args, kwargs)):
+        if _is_view(func) or not self._run._owns(tensors_in(args, kwargs)):
             return func(*args, **kwargs)
         if func._can_decompose():  # such as linear, which arrives whole in inference mode
             with self:
                 return func.decompose(*args, **kwargs)
-        if func.is_view or func is torch.ops.aten._unsafe_view.default:
-            return func(*args, **kwargs)
-        with _serial_if_small(tensors_in(args)):
+        threads = torch.get_num_threads()
+        if threads == 1 or max(map(torch.Tensor.numel, tensors_in(*args)), default=0) >= _WORTH_SHARING:
             return self._run._dispatch(func, args, kwargs)
+        torch.set_num_threads(1)
+        try:
+            return self._run._dispatch(func, args, kwargs)
+        finally:
+            torch.set_num_threads(threads)
 
 
 class Run(FrontendRun):
@@ -120,6 +119,10 @@ class Run(FrontendRun):
 
     def _is_running(self) -> bool:
         return _hooks.current_run() is self
+
+    @property
+    def _stands_for_cuda(self) -> bool:
+        return self._is_native or self._autocast_type == "cuda"
 
     def _owns(self, tensors: list[Tensor]) -> bool:
         """Whether an op on these is the card's affair at all. One that is not runs on the CPU, and is not counted."""
@@ -176,7 +179,7 @@ class Run(FrontendRun):
         elif (op in _ops.CALLS_PRODUCTS or "::" in op) and tensors and all(_is_plain(x) for x in tensors):
             result = self._look_inside(op, func, args, kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = as_on_a_card(func, args, kwargs) if self._stands_for_cuda else func(*args, **kwargs)
             is_arithmetic = (
                 self._is_native and not _ops.rounds_nothing(op) and _has_floats(args) and _has_floats(result)
             )

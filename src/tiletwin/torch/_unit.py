@@ -1,5 +1,6 @@
 """One site's arithmetic on tensors."""
 
+import functools
 from collections.abc import MutableMapping
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from tiletwin._arrays import Array, as_array
 from tiletwin._devices.base import Device
 from tiletwin._formats.cast import widen
+from tiletwin._formats.catalogue import BF16
 from tiletwin._models.arithmetic import Arithmetic
 from tiletwin._models.weights import TransposedWeight, WeightForms
 from tiletwin._ops.matmul.prepared import Prepared
@@ -17,6 +19,7 @@ from tiletwin._ops.matmul.prepared import Prepared
 Tensor = Any
 Weights = MutableMapping[Any, WeightForms]
 """By the storage that holds a parameter."""
+_CONSTANTS = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout))
 
 
 class RejectedError(Exception):
@@ -27,6 +30,10 @@ def array(x: Tensor | float) -> Array:
     """Whole numbers take float32, so that they do not select the device's fp64."""
     if not isinstance(x, torch.Tensor):
         return np.asarray(x, np.float32)
+    if x.dtype is torch.bfloat16:  # a model's usual types take the shortest way
+        return as_array(x.view(torch.int16).numpy(force=True).view(BF16.storage), "A tensor")
+    if x.dtype is torch.float32:
+        return as_array(x.numpy(force=True), "A tensor")
     return as_array(x if x.is_floating_point() else x.float(), "A tensor")
 
 
@@ -34,13 +41,23 @@ def tensor(x: Array) -> Tensor:
     return torch.from_numpy(widen(np.asarray(x)))
 
 
-def placeholder(like: Tensor, shape: tuple[int, ...]) -> Array:
-    """An array of this shape and the tensor's type that takes no memory."""
-    return np.broadcast_to(array(torch.zeros((), dtype=like.dtype, device="cpu")), shape)
+@functools.lru_cache(maxsize=256)
+def placeholder(dtype: Any, shape: tuple[int, ...]) -> Array:
+    """An array for tensors of this type and shape that takes no memory."""
+    return np.broadcast_to(array(torch.zeros((), dtype=dtype, device="cpu")), shape)
 
 
-def tensors_in(*trees: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+def tensors_in(*trees: Any) -> list[Tensor]:
+    """PyTorch's own walk outlasts a small op, so it is left only what no op's arguments hold."""
+    found = []
+    for x in trees:
+        if isinstance(x, torch.Tensor):
+            found.append(x)
+        elif (kind := type(x)) is tuple or kind is list or kind is dict:
+            found += tensors_in(*(x.values() if kind is dict else x))
+        elif kind not in _CONSTANTS:
+            found += [leaf for leaf in tree_leaves(x) if isinstance(leaf, torch.Tensor)]
+    return found
 
 
 def is_native(device: Device) -> bool:
@@ -98,7 +115,7 @@ class MetaSite(TensorSite):
     """Tensors without data give no bits, but their products take the card's time."""
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        self.arithmetic.price(placeholder(a, a.shape), placeholder(b, b.shape))
+        self.arithmetic.price(placeholder(a.dtype, a.shape), placeholder(b.dtype, b.shape))
         return a.float() @ b.float()
 
     def with_bias(self, a: Tensor, b: Tensor, bias: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from tiletwin._units.cuda.orders import SOFTMAX_THREADS, WARP, Order
 
 INTERPRETED = Evidence("simulator", "PyTorch 2.13's sm_80 machine code, interpreted on a CPU")
 _SOFTMAX_CACHE_BYTES = 48 * 1024 - 128
+_launch = cache(read_threads)
 _BAND = 2**18
 """Elements. With fewer, threads wait for one another in the Python between the kernels."""
 _Band = Callable[[Array, Array], Array]
@@ -69,7 +70,7 @@ def _refuse(given: dict[str, Any]) -> None:
 
 
 def _threads(steps: CudaSteps) -> int:
-    return math.prod(read_threads(steps.needed("row_threads"))[:2])
+    return math.prod(_launch(steps.needed("row_threads"))[:2])
 
 
 def _softmax(is_log: bool, execution: Execution, x: Array, axis: int, **others: object) -> Array:
@@ -161,7 +162,7 @@ def _pooled(execution: Execution, steps: CudaSteps, geometry: Pooled, compute: _
 
 def _sum(is_mean: bool, execution: Execution, x: Array, axis: int | tuple[int, ...], scaler: float = 1) -> Array:
     steps, geometry = CudaSteps(execution), Pooled({"x": x, "axis": axis})
-    vector, threads = steps.needed("row_vector"), read_threads(steps.needed("row_threads"))
+    vector, threads = steps.needed("row_vector"), _launch(steps.needed("row_threads"))
     if threads[0] < vector:
         raise NotModelledError(f"A sum with row_vector={vector} needs row_threads at least that wide.")
     factor = steps.constant(1 / geometry.depth if is_mean else scaler)
