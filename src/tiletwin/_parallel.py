@@ -42,7 +42,7 @@ def run_all(tasks: Sequence[Task], threads: int, progress: Progress | None = Non
         tasks[0]()
         return
     if listener := recorder.get():
-        listener.tasks(tasks)
+        listener.tasks(tasks, threads)
         return
     waiting = deque(tasks)
 
@@ -67,6 +67,12 @@ def run_all(tasks: Sequence[Task], threads: int, progress: Progress | None = Non
         errors = [helper.exception() for helper in helpers if not helper.cancel()]  # this waits for them
     for error in filter(None, errors):
         raise error
+
+
+def start_helpers(task: Task, threads: int) -> None:
+    """Run a task on each of the other threads. Nobody waits for them, or hears of their errors."""
+    for _ in range(threads - 1):
+        _pool(os.getpid(), threads - 1).submit(task)
 
 
 def spans(length: int, step: int) -> list[slice]:

@@ -25,7 +25,7 @@ def test_views_of_tiles_are_those_of_rows(dtype, view):
     store, x = Tiles(SHAPE, ElementType("F32", 1, 4, None), dtype == "bf16"), tw.testing.random(SHAPE, seed=1)
     store.write(WHOLE, x)
     x = tw.cast(x, dtype)
-    assert store.tiles.tobytes() == tw.tiles.to_bytes(x, dtype)
+    assert store.memory.tobytes() == tw.tiles.to_bytes(x, dtype)
 
     window = as_strided(x.ravel()[view.offset :], view.shape, [4 * stride for stride in view.strides])
     assert_same_bits(store.read(view), window)

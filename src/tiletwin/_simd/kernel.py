@@ -21,7 +21,7 @@ from numpy.typing import DTypeLike
 
 from tiletwin._arrays import Array
 from tiletwin._errors import TiletwinError
-from tiletwin._recording import recorder
+from tiletwin._recording import recorder, traced
 from tiletwin._simd.cache import cached_on_disk
 from tiletwin._simd.emitter import Buffer, Emitter
 from tiletwin._simd.entry import KernelEntry, Layout, define_entry
@@ -108,12 +108,12 @@ class LaneKernel(CompiledKernel):
 
     def apply(self, dtype: DTypeLike, *operands: Array) -> Array:
         """A new array of `dtype`. The operands are broadcast."""
-        shape = operands[0].shape
+        shape, like = operands[0].shape, traced(*operands)
         for other in operands[1:]:
             if other.shape != shape:
-                shape = np.broadcast(*operands).shape
-                operands = tuple(x if x.shape == shape else np.full(shape, x) for x in operands)
-        result = np.empty(shape, dtype)
+                shape = np.broadcast_shapes(*[x.shape for x in operands])
+                operands = tuple(x if x.shape == shape else np.full(shape, x, like=traced(x)) for x in operands)
+        result = np.empty(shape, dtype, like=like)
         self(result.ravel(), *[x.ravel() for x in operands])
         return result
 

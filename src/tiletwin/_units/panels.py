@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -71,12 +72,12 @@ def _aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def allocate(side: Side, batches: int, width: int, depth: int, dtype: DTypeLike) -> Packed:
-    """Room for `width` rows of a or columns of b, each of `depth` values."""
+def allocate(side: Side, batches: int, width: int, depth: int, dtype: DTypeLike, like: Array | None = None) -> Packed:
+    """Room for `width` rows of a or columns of b, each of `depth` values. `like` is NumPy's, for a recording."""
     shape = (batches, ceil_div(width, PANEL), depth, PANEL) if side else (batches, width, depth)
-    empty = _aligned_empty if side else np.empty
+    empty = _aligned_empty if side and like is None else partial(np.empty, like=like)
     if side and np.dtype(dtype).kind == "u":
-        return Packed(empty(shape, dtype), np.empty((*shape[:3], 0), np.int16))
+        return Packed(empty(shape, dtype), np.empty((*shape[:3], 0), np.int16, like=like))
     return Packed(empty(shape, dtype), empty(shape, np.int16 if side else np.int32))
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import sys
+from collections import deque
 from collections.abc import Callable
 from ctypes import c_bool, c_int, c_size_t, c_uint8, c_void_p
 from typing import Any, ClassVar, Self
@@ -17,6 +18,7 @@ from tiletwin.ggml._graph import GraphPlan, keeps_bf16
 from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Store
 from tiletwin.ggml._ops import refusal
+from tiletwin.ggml._replaying import Recordings
 from tiletwin.ggml._tensors import VIEWS, Node
 
 _GPU, _FAILED = 1, -1
@@ -24,6 +26,8 @@ _ALIGNMENT = 64
 _MEMORY = 2**40
 """The distance between buffers' addresses, and what a device claims to have if its memory is not known."""
 _MOST_PLANS = 256
+_PLANS_AT_ONE_PLACE = 3
+"""llama.cpp builds every graph at the same addresses, and returns to the one for decoding after each prompt."""
 _GUID = b"tiletwin backend"
 # By backend API: the slots of a buffer type, the one that gives its alignment, and the slots of a buffer.
 _LAYOUTS = {2: (6, 2, 11), 3: (8, 3, 14)}
@@ -62,7 +66,8 @@ class Backend:
         self._is_bf16 = keeps_bf16(ledger)
         self._buffers: dict[int, DeviceBuffer] = {}
         self._bases = itertools.count(_MEMORY, _MEMORY)
-        self._plans: dict[tuple[int, ...], GraphPlan] = {}
+        self._plans: dict[tuple[int, ...], deque[GraphPlan]] = {}
+        self._recordings = Recordings(ledger)
         self._error: BaseException | None = None
         self._prints_errors = True
         self._is_registered = False
@@ -193,6 +198,7 @@ class Backend:
 
     def _free(self, handle: int) -> None:
         self._plans.clear()
+        self._recordings.clear()
         self._buffers.pop(handle).clear(0)
 
     def _locate(self, handle: int, tensor: int) -> tuple[Store, int]:
@@ -233,13 +239,13 @@ class Backend:
         if self._error and not self._prints_errors:  # a tensor was not set, so the results would be wrong
             return _FAILED
         nodes = tuple(self._library.nodes(graph)[: self._library.node_count(graph)])
-        plan = self._plans.pop(nodes, None)
-        if plan is None or not plan.is_current():
-            plan = GraphPlan(self._library, self._ledger, self._buffers, nodes)
-        plan.run()
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[nodes] = plan
+        plans = self._plans.setdefault(nodes, deque(maxlen=_PLANS_AT_ONE_PLACE))
+        if plan := next(filter(GraphPlan.is_current, plans), None):
+            plans.remove(plan)
+        plans.appendleft(plan or GraphPlan(self._library, self._ledger, self._buffers, nodes))
+        plans[0].run(self._recordings)
         return 0
 
     def _count_on_cpu(self, nodes: list[int]) -> None:

@@ -3,30 +3,34 @@
 import ctypes
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
-from tiletwin._errors import InputError
 from tiletwin._formats.catalogue import format_of
 from tiletwin._formats.tile_formats import TILE
 from tiletwin._models.arithmetic import Arithmetic, is_bf16
 from tiletwin._models.ledger import Ledger
-from tiletwin._models.weights import WeightForms
 from tiletwin._ops.family import family_of
 from tiletwin.ggml._library import Library, TensorStruct
-from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows, Store
-from tiletwin.ggml._ops import COPIES, OPS
+from tiletwin.ggml._memory import DeviceBuffer, Owner, Picked, Rows, Store
+from tiletwin.ggml._ops import COPIES, OPS, ROW_OPS
 from tiletwin.ggml._products import held_operand, transposed
+from tiletwin.ggml._replaying import GraphReplay, GraphStep, Place, Recordings
 from tiletwin.ggml._tensors import FLOATS, TILE_FORMATS, VIEWS, Node, View, layer_of
 from tiletwin.ggml._tiled import tiled_size
 
 _TensorBytes = ctypes.c_char * ctypes.sizeof(TensorStruct)
 _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
-_FIRST = np.zeros(1, np.int64)
+_MOST_REPLAYED = 2**19
+"""Values in a result. Python's share of a larger op is slight, and Ctrl-C could not stop its replay."""
+_MOST_REPLAYED_ROWS = 32
+_MOST_BRIEF = 2**16
+
+_Reader = Callable[[Store], Any]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,28 +58,71 @@ def _keeps_tiles(view: View, shape: tuple[int, ...]) -> bool:
     return view.shape[3] == columns and rows % TILE == view.shape[2] % TILE == view.offset % (TILE * columns) == 0
 
 
-class _Source:
-    """A tensor that ops read. If several read it with no write in between, it is fetched once for all."""
+def _reader(node: Node) -> _Reader:
+    view = node.view
 
-    def __init__(self, buffer: DeviceBuffer, owner: Owner, view: View) -> None:
-        self.buffer, self.owner, self.view = buffer, owner, view
-        self.readers, self._waiting = 0, 0
-        self._values: Array | None = None
+    def weight(store: Store) -> Array:
+        assert isinstance(store, Rows)
+        return store.forms.values(view, lambda: store.read(view))
 
-    def __call__(self) -> Array:
-        values = self.buffer.store(self.owner).read(self.view) if self._values is None else self._values
-        self._waiting = (self._waiting or self.readers) - 1
-        self._values = values if self._waiting else None
-        return values
+    return weight if node.is_weight else lambda store: store.read(view)
 
 
-def _row_indices(indices: Array, shape: tuple[int, ...], limit: int) -> tuple[Array, ...]:
-    if indices.view(f"u{indices.itemsize}").max() >= limit:  # a negative one is then huge
-        raise InputError(f"A row index lies outside the tensor's {limit} rows.")
-    if shape[:2] == (1, 1):
-        return _FIRST, _FIRST, indices[0].astype(np.int64)
-    outer, inner = np.arange(shape[0]).reshape(-1, 1, 1), np.arange(shape[1]).reshape(-1, 1)
-    return outer, inner, indices[0, outer[..., 0] % indices.shape[1], inner[:, 0] % indices.shape[2]].astype(np.int64)
+def _right_operand(unit: Arithmetic, node: Node, consumer: Node) -> _Reader:
+    """For a mixture of experts, a function from an expert's number to its matrix."""
+    view, has_experts = node.view, consumer.op == "MUL_MAT_ID"
+    if not node.is_weight and node.type.block == 1:
+        return lambda store: store.read(view)[0].mT.__getitem__ if has_experts else transposed(store.read(view))
+    if has_experts:
+        return lambda store: lambda number: held_operand(unit, store, view.matrix(number))
+    return lambda store: held_operand(unit, store, view)
+
+
+def _set_rows(node: Node, values: Node, indices: Node) -> Callable[..., None]:
+    view, outer, read_values, read_indices = node.view, node.shape[:2], _reader(values), _reader(indices)
+    return lambda target, values, indices: target.write(view, read_values(values), Picked(read_indices(indices), outer))
+
+
+def _get_rows(unit: Arithmetic, node: Node, table: Node, indices: Node) -> Callable[..., None]:
+    view, shape, table_view, read_indices = node.view, node.shape, table.view, _reader(indices)
+
+    def run(target: Store, rows: Store, indices: Store) -> None:
+        values = rows.read(table_view, Picked(read_indices(indices), shape[:2]))
+        values = unit.hosting.as_stored(unit.device, values) if rows.type.block > 1 else values
+        target.write(view, values.reshape(shape))
+
+    return run
+
+
+def _computing(unit: Arithmetic, node: Node, sources: list[Node | None]) -> Callable[..., None]:
+    view, shape, op = node.view, node.shape, OPS[node.op]
+    readers = [source and _reader(source) for source in sources]
+    if node.op in _PRODUCTS:
+        readers[0] = _right_operand(unit, node.source(0), node)
+
+    def run(target: Store, *stores: Store) -> None:
+        remaining = iter(stores)
+        operands = [read and read(next(remaining)) for read in readers]
+        result = op(unit, node, *operands).reshape(shape)
+        if watcher := unit.ledger.watcher:
+            watcher.saw(unit.site, operands, result)
+        target.write(view, result)
+
+    return run
+
+
+def _size(node: Node) -> int:
+    """The values that it writes."""
+    return (node.source(0) if node.op == "SET_ROWS" else node).size
+
+
+def _description(unit: Arithmetic, node: Node, sources: list[Node | None]) -> Hashable | None:
+    tensors = [node, *filter(None, sources)]
+    is_large = _size(node) > _MOST_REPLAYED or (node.op in _PRODUCTS and node.shape[2] > _MOST_REPLAYED_ROWS)
+    if is_large or unit.saves_inputs or any(x.type.block > 1 and not x.is_weight for x in tensors):
+        return None  # the forms of a quantised cache are kept between calls, so they must hold real values
+    layouts = [source and (source.type.name, source.view) for source in (node, *sources)]
+    return node.op, bytes(node.raw.op_params), unit.spelling, *layouts
 
 
 class GraphPlan:
@@ -85,10 +132,13 @@ class GraphPlan:
         self._ledger, self._buffers = ledger, buffers
         self._host_is_bf16 = keeps_bf16(ledger)
         self._seen: dict[int, tuple[Any, bytes]] = {}
-        self._shared: dict[int, dict[View, _Source]] = {}
+        self._shared: dict[int, set[View]] = {}
+        """The views of each tensor that have been read since it was last written."""
         self._ops: Counter[str] = Counter()
         self._copies: Counter[str] = Counter()
-        self._steps: list[Callable[[], None]] = []
+        self._steps: list[GraphStep] = []
+        self._replay: GraphReplay | None = None
+        self._has_run = False
         layer = ""
         for address in nodes:
             node = self._watched(Node(library, address))
@@ -109,6 +159,7 @@ class GraphPlan:
             self._steps.append(self._step(Arithmetic(ledger, site, device), node, sources))
             self._shared.pop(node.root.address, None)
             self._ops[node.op] += 1
+        self._writes_weights = any(step.target[1].is_weight for step in self._steps)
 
     def _watched(self, node: Node) -> Node:
         for address in filter(None, (node.address, node.raw.view_src)):
@@ -120,86 +171,50 @@ class GraphPlan:
         """Each tensor is checked after one that points to it, so no stale address is followed."""
         return all(memory.raw == seen for memory, seen in self._seen.values())
 
-    def run(self) -> None:
-        for step in self._steps:
-            step()
+    def run(self, recordings: Recordings) -> None:
+        """A graph that comes a second time is recorded, and from then on replayed."""
+        if self._ledger.watcher or not self._has_run or self._writes_weights:
+            for step in self._steps:
+                sources, (buffer, owner) = [buffer.store(owner) for buffer, owner in step.sources], step.target
+                step.run(buffer.store(owner) if step.is_view else buffer.renew(owner), *sources)
+        elif self._replay is None:
+            self._replay = GraphReplay(self._steps, self._ledger, recordings)
+        elif not self._replay.run():
+            recordings.clear()  # they hold the old weights
+            self._replay, self._has_run = None, False
+            self.run(recordings)
+            return
+        self._has_run = True
         self._ledger.on_device.update(self._ops)
         self._ledger.copies.update(self._copies)
 
-    def _place(self, node: Node, is_bf16: bool) -> tuple[DeviceBuffer, Owner]:
+    def _place(self, node: Node, is_bf16: bool) -> Place:
         root = node.root
         return self._buffers[root.raw.buffer], Owner(root, self._ledger.hosting.HAS_TILED_MEMORY, is_bf16)
 
-    def _source(self, node: Node, consumer: Node) -> Callable[[], Array]:
-        buffer, owner = self._place(node, self._host_is_bf16)
-        view = node.view
-        if owner.is_weight:
-            return self._weight(node, lambda forms, read: forms.values(view, read))
-        shared = self._shared.setdefault(node.root.address, {})
+    def _count_copy(self, node: Node, owner: Owner, consumer: Node) -> None:
+        """The card would have to copy a view that cuts across tiles, once for all that read it."""
+        shared, view = self._shared.setdefault(node.root.address, set()), node.view
         if owner.is_tiled and node.op in VIEWS and node.raw.view_src:
             if view in shared or consumer.op in COPIES or _keeps_tiles(view, owner.shape):
                 self._copies["skipped"] += 1
             else:
                 self._copies.update(count=1, bytes=tiled_size(node.shape) * (2 if owner.is_bf16 else 4))
-        source = shared.setdefault(view, _Source(buffer, owner, view))
-        source.readers += 1
-        return source
+        shared.add(view)
 
-    def _weight(self, node: Node, form: Callable[[WeightForms, Callable[[], Array]], Any]) -> Callable[[], Any]:
-        (buffer, owner), view = self._place(node, False), node.view
-
-        def read() -> Any:
-            store = buffer.store(owner)
-            assert isinstance(store, Rows)
-            return form(store.forms, lambda: store.read(view))
-
-        return read
-
-    def _right_operand(self, unit: Arithmetic, node: Node, consumer: Node) -> Callable[[], Any]:
-        """For a mixture of experts, a function from an expert's number to its matrix."""
-        (buffer, owner), view = self._place(node, False), node.view
-        if not node.is_weight and node.type.block == 1:
-            source = self._source(node, consumer)
-            return lambda: source()[0].mT.__getitem__ if consumer.op == "MUL_MAT_ID" else transposed(source())
-        if consumer.op == "MUL_MAT_ID":
-            return lambda: lambda number: held_operand(unit, buffer.store(owner), view.matrix(number))
-        return lambda: held_operand(unit, buffer.store(owner), view)
-
-    def _step(self, unit: Arithmetic, node: Node, sources: list[Any]) -> Callable[[], None]:
-        buffer, owner = self._place(node, self._host_is_bf16 if node.raw.view_src else unit.is_bf16)
-        target: Callable[[Owner], Store] = buffer.store if node.raw.view_src else buffer.renew
-        view, shape = node.view, node.shape
-
+    def _step(self, unit: Arithmetic, node: Node, sources: list[Any]) -> GraphStep:
+        sources = sources[: 1 if node.op in COPIES else 2 if node.op in ROW_OPS else None]
+        places = []
+        for position, source in enumerate(sources):
+            if source:
+                places.append(self._place(source, self._host_is_bf16))
+                if position or node.op != "GET_ROWS":
+                    self._count_copy(source, places[-1][1], node)
         if node.op == "SET_ROWS":
-            values, indices = (self._source(source, node) for source in sources[:2])
-            return lambda: target(owner).write(view, values(), _row_indices(indices(), shape, shape[2]))
-        if node.op == "GET_ROWS":
-            compute = self._get_rows(unit, node, *sources)
+            run = _set_rows(node, *sources)
         else:
-            reads = [self._right_operand(unit, sources.pop(0), node)] if node.op in _PRODUCTS else []
-            used = sources[:1] if node.op in COPIES else sources
-            reads += [self._source(source, node) if source else lambda: None for source in used]
-            op = OPS[node.op]
-
-            def compute() -> Array:
-                operands = [read() for read in reads]
-                result = op(unit, node, *operands)
-                if watcher := self._ledger.watcher:
-                    watcher.saw(unit.site, operands, result.reshape(shape))
-                return result
-
-        def step() -> None:
-            result = compute().reshape(shape)
-            target(owner).write(view, result)
-
-        return step
-
-    def _get_rows(self, unit: Arithmetic, node: Node, table: Node, indices: Node) -> Callable[[], Array]:
-        (buffer, owner), view = self._place(table, self._host_is_bf16), table.view
-        read_indices, is_quantised = self._source(indices, node), table.type.block > 1
-
-        def compute() -> Array:
-            rows = buffer.store(owner).read(view, _row_indices(read_indices(), node.shape, view.shape[2]))
-            return unit.hosting.as_stored(unit.device, rows) if is_quantised else rows
-
-        return compute
+            run = _get_rows(unit, node, *sources) if node.op == "GET_ROWS" else _computing(unit, node, sources)
+        is_view = bool(node.raw.view_src)
+        is_brief = _size(node) <= _MOST_BRIEF and node.op not in (*_PRODUCTS, "FLASH_ATTN_EXT")
+        target = self._place(node, self._host_is_bf16 if is_view else unit.is_bf16)
+        return GraphStep(run, target, is_view, places, _description(unit, node, sources), is_brief)

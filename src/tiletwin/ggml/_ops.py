@@ -8,6 +8,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._models import functions
 from tiletwin._models.arithmetic import Arithmetic
+from tiletwin._recording import as_one_step
 from tiletwin.ggml._products import alibi_slopes, flash_attention, mul_mat, mul_mat_id, repeated, require_experts
 from tiletwin.ggml._tensors import FLOATS, INDICES, TILE_FORMATS, VIEWS, Node
 
@@ -91,11 +92,16 @@ def _rope_tables(parameters: bytes, positions: bytes, factors: bytes) -> Array:
     return pairs.reshape(2, 1, len(position), 1, width).astype(np.float32)
 
 
+@as_one_step
+def _rope_tables_for(parameters: bytes, positions: Array, factors: Array | None) -> Array:
+    return _rope_tables(
+        parameters, positions.tobytes(), b"" if factors is None else factors.astype(np.float32).tobytes()
+    )
+
+
 def _rope(unit: Arithmetic, node: Node, x: Array, positions: Array, factors: Array | None = None) -> Array:
     """`x * cos + partner * sin`, where the partner is the other column of a pair."""
-    tables = _rope_tables(
-        bytes(node.raw.op_params), positions.tobytes(), b"" if factors is None else factors.astype(np.float32).tobytes()
-    )
+    tables = _rope_tables_for(bytes(node.raw.op_params), positions, factors)
     width, first = node.integer(1), node.integer(15)
     turned = x[..., first : first + width]
     pairs = turned.reshape(-1, 2, width // 2) if node.integer(2) == _ROPE_NEOX else turned.reshape(-1, 2)

@@ -2,14 +2,16 @@
 
 import functools
 import math
+from dataclasses import dataclass
 
-import numba
 import numpy as np
 
 from tiletwin._arrays import Array
+from tiletwin._formats.cast import cast_lanes
+from tiletwin._formats.catalogue import BF16
 from tiletwin._formats.tile_formats import FACE, TILE
 from tiletwin._parallel import ceil_div
-from tiletwin._simd import cached_on_disk
+from tiletwin._simd import Buffer, CompiledKernel, Emitter, LaneKernel, Pointer, Value, maximum, minimum, where
 from tiletwin.ggml._tensors import View
 
 
@@ -26,38 +28,63 @@ def starts_of(view: View) -> Array:
     return np.ravel(steps[0] + steps[1] + steps[2] + view.offset)
 
 
-@cached_on_disk
-@numba.njit(nogil=True)  # type: ignore[untyped-decorator]
-def move(tiles: Array, rows: int, columns: int, starts: Array, step: int, words: Array, is_write: bool) -> bool:
-    """`words[i, j]` is the word at row-major index `starts[i] + j * step`.
+@dataclass(frozen=True)
+class _Move(CompiledKernel):
+    is_write: bool
 
-    Narrower tiles are written with its top half. The result tells whether that has lost any bits.
-    """
-    shift, seen = np.uint32(8 * (words.itemsize - tiles.itemsize)), np.uint32(0)
-    band = (columns + TILE - 1) // TILE * TILE * TILE
-    bands = (rows + TILE - 1) // TILE
-    length, flat = words.shape[1], words.reshape(-1)
-    for line in range(len(starts)):
-        done = 0
-        while done < length:
-            row, column = divmod(starts[line] + done * step, columns)
-            matrix, row = divmod(row, rows)
-            first = (matrix * bands + row // TILE) * band + row % TILE // FACE * FACE * TILE + row % FACE * FACE
-            end = min(length, done + columns - column) if step == 1 else done + 1
-            while done < end:  # one row of a face at a time
-                run = min(end - done, FACE - column % FACE)
-                place = first + column // TILE * TILE * TILE + column % TILE // FACE * FACE * FACE + column % FACE
-                at, to = np.uint64(place), np.uint64(line * length + done)  # unsigned indices need no wrap-around
-                if is_write:
-                    for i in range(np.uint64(run)):
-                        tiles[at + i] = flat[to + i] >> shift
-                        seen |= flat[to + i]
-                elif run == FACE:  # a known length lets the loop unroll
-                    for i in range(np.uint64(FACE)):
-                        flat[to + i] = tiles[at + i]
-                else:
-                    for i in range(np.uint64(run)):
-                        flat[to + i] = tiles[at + i]
-                done += run
-                column += run
-    return bool(seen & ((1 << shift) - 1))
+    def emit(self, program: Emitter, tiles: Buffer, sizes: Buffer, starts: Buffer, words: Buffer) -> None:
+        rows, columns, step = (sizes.at(number).load() for number in range(3))
+        band, bands = (columns + TILE - 1) // TILE * TILE * TILE, (rows + TILE - 1) // TILE
+        run = where(step.equals(1), words.shape[1], 1)
+        with program.loop(0, starts.shape[0]) as line, program.loop(0, words.shape[1], run) as done:
+            start = starts.at(line).load() + done * step
+            with program.loop(start // columns, (start + run + columns - 1) // columns) as number:
+                matrix, row, first = number // rows, number % rows, start - number * columns
+                in_band = row % TILE // FACE * FACE * TILE + row % FACE * FACE
+                in_tiles = tiles.start + (matrix * bands + row // TILE) * band + in_band
+                in_words = words.at(line) + (done - first)
+                self._row(program, in_tiles, in_words, maximum(first, 0), minimum(first + run, columns))
+
+    def _row(self, program: Emitter, tiles: Pointer, words: Pointer, start: Value, stop: Value) -> None:
+        with program.loop(start // FACE * FACE, stop, FACE) as left:
+            face = tiles + (left // TILE * TILE * TILE + left % TILE * FACE)
+            source, target = (words + left, face) if self.is_write else (face, words + left)
+            is_whole = (left >= start) & (left + FACE <= stop)
+            with program.when(is_whole):
+                target.store(source.load(FACE))
+            with program.when(~is_whole), program.loop(maximum(start - left, 0), minimum(stop - left, FACE)) as i:
+                (target + i).store((source + i).load())
+
+
+def move(tiles: Array, shape: tuple[int, ...], starts: Array, step: int, words: Array, is_write: bool) -> None:
+    """`words[i, j]` is the word at row-major index `starts[i] + j * step` of a tensor of this shape."""
+    if words.size:
+        _Move.of(is_write)(tiles, np.array([shape[2], shape[3], step], np.intp), starts, words)
+
+
+@dataclass(frozen=True)
+class _TopHalves(LaneKernel):
+    is_rounded: bool
+
+    def compute(self, x: Value) -> Value:
+        return (cast_lanes(x, BF16, "nearest", False) if self.is_rounded else x).view(np.uint32) >> 16
+
+
+@dataclass(frozen=True)
+class _Narrow(CompiledKernel):
+    def emit(self, program: Emitter, target: Buffer, source: Buffer) -> None:
+        length, none = source.shape[0], program.constant(0, np.int32, FACE)
+        whole = length // FACE * FACE
+        seen = program.fold(none, 0, whole, FACE, lambda seen, i: seen | (source.start + i).load(FACE).bits)
+        seen = program.fold(seen, whole, length, 1, lambda seen, i: seen | (source.start + i).load().bits)
+        would_lose_bits = ((seen & 0xFFFF) > 0).any()
+        for is_rounded, condition in ((True, would_lose_bits), (False, ~would_lose_bits)):
+            with program.when(condition):
+                _TopHalves(is_rounded).emit(program, target, source)
+
+
+def as_bf16(values: Array) -> Array:
+    """The codes of contiguous float32. If all are bf16 values already, NaNs keep their payloads."""
+    codes = np.empty(values.size, np.uint16, like=values)
+    _Narrow.of()(codes, values.reshape(-1))
+    return codes

@@ -25,7 +25,7 @@ def _staggered(rows: Array) -> Array:
     """Rows that lie a multiple of 2 KiB apart compete for the same cache lines, which makes transposing them slow."""
     if rows.strides[0] % 2048:
         return rows
-    apart = np.empty((len(rows), rows.shape[1] + FACE), rows.dtype)[:, :-FACE]
+    apart = np.empty((len(rows), rows.shape[1] + FACE), rows.dtype, like=rows)[:, :-FACE]
     apart[...] = rows
     return apart
 
@@ -100,16 +100,15 @@ class TensixCore(Core):
         data = x if axis == 0 else _staggered(x).T
         length, width = data.shape
         depth = (ceil_div(length, TILE) + (extra is not None)) * TILE
-        panels = np.zeros(
-            (1, ceil_div(width, PANEL), depth, PANEL), np.result_type(x, scaler if extra is None else extra)
-        )
+        dtype = np.result_type(x, scaler if extra is None else extra)
+        panels = np.zeros((1, ceil_div(width, PANEL), depth, PANEL), dtype, like=x)
         place(1, data[None], panels[:, :, :length], 0)
         if extra is not None:
             panels[:, :, -TILE:] = extra
         scalers = np.full((1, 1, depth), scaler, panels.dtype)
 
         unit = self.tensix.unit("multiply.sum", "accumulate.sum", "accumulate.sum")
-        dst = np.zeros((1, 1, panels.shape[1] * PANEL), np.float64 if unit.exact_round else np.float32)
+        dst = np.zeros((1, 1, panels.shape[1] * PANEL), np.float64 if unit.exact_round else np.float32, like=x)
         if axis == 0:
             multiply(Schedule(unit, step=FACE), scalers, panels, dst)
         elif self.tensix.device.row_sum == "gapool":

@@ -17,6 +17,7 @@ from tiletwin._ops.family import core_of
 from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._parallel import spans
+from tiletwin._recording import traced
 from tiletwin._units.panels import PANEL, Packed, Side, place
 from tiletwin._units.tensix import convert
 from tiletwin._units.tensix.mvmul import Schedule, multiply
@@ -79,7 +80,7 @@ class TensixEngine(Engine):
             sums = core.spill(self.run(a, b, None), "partial", "spill.partial")
             return core.binary("add", sums, core.load(c, "bias", "input.c"))
         shape = (*a.values.shape[:2], b.values.shape[1] * PANEL)
-        dst = np.zeros(shape, self.dst_type)
+        dst = np.zeros(shape, self.dst_type, like=traced(a.values, b.values))
         if c is not None:
             dst = self._as_dst(rounding(tensix.exact, "input.c", c, lambda x: convert.from_host(x, tensix.dst)))
         if not self.device.in0_block_w and not is_observed():

@@ -51,7 +51,7 @@ class Shapes:
         if self._is_reordered:
             result = result.reshape(*(self.batch[axis] for axis in self.order), self.m, self.n)
             result = result.transpose(*np.argsort(self.order), -2, -1)
-        return np.ascontiguousarray(result).reshape(self.result)
+        return np.ascontiguousarray(result, like=result).reshape(self.result)
 
 
 def matmul_shapes(a: Shape, b: Shape) -> Shapes:

@@ -14,6 +14,7 @@ from tiletwin._formats.tile_formats import TILE
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.geometry import Arguments, Dependence, Geometry, Shape
 from tiletwin._parallel import ceil_div, spans
+from tiletwin._recording import traced
 
 PIECE = 2**16
 
@@ -47,12 +48,12 @@ class Elementwise(Geometry):
 
 def elementwise(execution: Execution, compute: Callable[..., Array], *given: Array | float) -> Array:
     """`compute` is given the core, and the same piece of each operand."""
-    core, operands = execution.core, [np.asarray(x) for x in given]
-    whole = np.broadcast(*operands)
-    if 0 < whole.size <= PIECE and not execution.progress and all(x.ndim for x in operands):
+    core, operands = execution.core, [x if isinstance(x, np.ndarray) else np.asarray(x) for x in given]
+    shapes = {x.shape for x in operands}
+    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else operands[0].shape
+    if 0 < math.prod(shape) <= PIECE and not execution.progress and () not in shapes:
         return compute(core, *operands)
-    shape = whole.shape
-    result = np.empty((math.prod(shape[:-1]), shape[-1] if shape else 1), core.result_type)
+    result = np.empty((math.prod(shape[:-1]), shape[-1] if shape else 1), core.result_type, like=traced(*operands))
     matrices = [(x if x.shape == shape else np.broadcast_to(x, shape)).reshape(result.shape) for x in operands]
 
     def piece(*index: slice) -> None:
@@ -113,7 +114,7 @@ def pool(execution: Execution, geometry: Pooled, compute: Callable[[Array, int],
     """`compute` is given a matrix as the arithmetic reads it, and the axis to pool."""
     core, across_rows, x = execution.core, geometry.across_rows, geometry.matrices()
     matrices = x.reshape((1, -1, geometry.depth) if across_rows else (math.prod(geometry.batch), *x.shape[-2:]))
-    result = np.empty((len(matrices), matrices.shape[1 if across_rows else 2]), core.result_type)
+    result = np.empty((len(matrices), matrices.shape[1 if across_rows else 2]), core.result_type, like=x)
 
     def piece(batch: int, lines: slice) -> None:
         data = core.load(matrices[batch, lines] if across_rows else matrices[batch, :, lines], "first", "input.x")
@@ -176,10 +177,10 @@ def by_rows(execution: Execution, x: Array, axis: int, compute: Callable[[Array]
     if len(bands) == 1 and not execution.progress:
         result = compute(rows)
     else:
-        result = np.empty(rows.shape, result_type)
+        result = np.empty(rows.shape, result_type, like=x)
 
         def piece(band: slice) -> None:
             result[band] = compute(rows[band])
 
         execution.run([partial(piece, band) for band in bands])
-    return np.ascontiguousarray(result.reshape(lines.shape).swapaxes(axis, -1), result_type)
+    return np.ascontiguousarray(result.reshape(lines.shape).swapaxes(axis, -1), result_type, like=result)

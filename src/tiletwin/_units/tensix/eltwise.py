@@ -10,6 +10,7 @@ from tiletwin._arrays import Array
 from tiletwin._formats.catalogue import BF16, FP16, FP32, Format
 from tiletwin._formats.rounding import round_significand
 from tiletwin._formats.tile_formats import FACE
+from tiletwin._recording import as_one_step
 from tiletwin._simd import Buffer, CompiledKernel, Emitter, Guard, LaneKernel, Value, Variable
 from tiletwin._units.tensix import general, quick
 from tiletwin._units.tensix.convert import packers_sum, round_away_and_flush
@@ -95,6 +96,7 @@ def rescaled_sum(unit: MatrixUnit, fmt: Format, parts: Array, factors: Array, co
     return totals
 
 
+@as_one_step
 def largest(x: Array, axis: int) -> Array:
     """GMPOOL orders words as sign and magnitude, so +NaN beats everything and -NaN nothing. Subnormals are +0."""
     words = x.view(f"i{x.itemsize}")

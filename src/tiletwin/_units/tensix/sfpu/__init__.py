@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tiletwin._arrays import Array
+from tiletwin._recording import traced
 from tiletwin._simd import LaneKernel, Value
 from tiletwin._units.tensix.convert import words
 from tiletwin._units.tensix.sfpu import algebraic, exponential, special
@@ -74,7 +75,7 @@ def apply(sfpu: Sfpu, function: str, *dst: Array) -> Array:
     operands = [words(x) for x in dst]
     if function == "div" and not sfpu.fp32_dst:  # apart, so that it can be looked up
         operands.append(apply(Sfpu(sfpu.wormhole, fp32_dst=True), "inline.reciprocal", operands[1]))
-    if len(operands) == 1 and operands[0].size >= _LEAST_FOR_TABLE:
+    if len(operands) == 1 and operands[0].size >= _LEAST_FOR_TABLE and traced(*operands) is None:
         bits = operands[0].view(np.uint32)
         if not np.bitwise_or.reduce(bits, None) & 0xFFFF:
             return _table(sfpu, function).take(bits >> 16, mode="wrap")
