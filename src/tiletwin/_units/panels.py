@@ -64,7 +64,7 @@ class Packed(NamedTuple):
         return self.values.dtype.kind == "u"
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Start on a cache line, so that no vector load straddles two."""
     size = np.dtype(dtype).itemsize * math.prod(shape)
     raw = np.empty(size + _CACHE_LINE, np.uint8)
@@ -75,7 +75,7 @@ def _aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 def allocate(side: Side, batches: int, width: int, depth: int, dtype: DTypeLike, like: Array | None = None) -> Packed:
     """Room for `width` rows of a or columns of b, each of `depth` values. `like` is NumPy's, for a recording."""
     shape = (batches, ceil_div(width, PANEL), depth, PANEL) if side else (batches, width, depth)
-    empty = _aligned_empty if side and like is None else partial(np.empty, like=like)
+    empty = aligned_empty if side and like is None else partial(np.empty, like=like)
     if side and np.dtype(dtype).kind == "u":
         return Packed(empty(shape, dtype), np.empty((*shape[:3], 0), np.int16, like=like))
     return Packed(empty(shape, dtype), empty(shape, np.int16 if side else np.int32))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from dataclasses import replace
 from itertools import pairwise
@@ -15,13 +16,15 @@ from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, addend_format, element_format, mode_of
-from tiletwin._families.matrix.schedules import GAP, KOrder, gathered, merged, slices_of
+from tiletwin._families.matrix.schedules import GAP, KOrder, gathered, merged, slices_of, spans_of
 from tiletwin._formats.blocks import BLOCK_FORMATS, holds_scales, quantize, spread
 from tiletwin._formats.cast import cast, widen
-from tiletwin._formats.catalogue import FP32, FP64, TF32, Format, find_format
+from tiletwin._formats.catalogue import FP32, FP64, TF32, Format, Rounding, find_format
 from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._parallel import ceil_div
+from tiletwin._units.cuda.chains import nan_word
+from tiletwin._units.matrix.filter.decide import Filter
 from tiletwin._units.matrix.kernels.multiply import multiply
 from tiletwin._units.matrix.packing import cast_and_pack, casts_as_it_packs, narrow_type, pack, packed_type, widened
 from tiletwin._units.matrix.unit import Unit
@@ -69,6 +72,26 @@ class MatrixEngine(Engine):
         # CUTLASS empties its accumulator after each tile's first instruction, not after its last.
         self.promotion = ceil_div(_STAGED_TILE, k) * k if is_staged else device.promote_every
         self.first_promotion = k if is_staged else device.promote_every
+        partial_format = find_format(device.partial_dtype or FP32.name)
+        self._partial_filter = self._filter(partial_format, "nearest")
+        self._output_filter = None
+        if partial_format == FP32:
+            self._output_filter = self._filter(self.output, device.output_rounding or "nearest")
+
+    def _filter(self, fmt: Format, mode: Rounding) -> Filter | None:
+        """For sums that are next rounded so, if the schedule is one that the filter's proof covers."""
+        is_plain = self.order.keeps_instructions and self.first_unit == self.unit and self.expansion == 1
+        saturates_partials = self.device.partial_dtype and self.device.saturate
+        if not is_plain or self.promotion or self.exact or saturates_partials or fmt.holds(FP32):
+            return None
+        return Filter.of(self.unit, fmt, mode)
+
+    def adding_bias(self) -> MatrixDevice | None:
+        return self._with_late_c if self._output_filter and not is_observed() else None
+
+    @functools.cached_property
+    def _with_late_c(self) -> MatrixDevice:
+        return self.device.replace(c_after_sum=True)
 
     def for_depth(self, depth: int) -> MatrixEngine:
         if self.order.keeps_instructions:
@@ -157,7 +180,8 @@ class MatrixEngine(Engine):
         first, last = (None, c) if device.c_after_sum else (c, None)
         with np.errstate(all="ignore"):
             for where in slices_of(self.order, self.depth or a.depth // self.expansion):
-                part = self._run_slice(a, b, where, first if total is None else total if is_carried else None)
+                start = first if total is None else total if is_carried else None
+                part = self._run_slice(a, b, where, start, total if device.split_merge == "running" else None)
                 if is_carried or device.split_merge == "running":
                     part = note("spill.partial", self._stored(part if total is None or is_carried else total + part))
                 elif device.partial_dtype:
@@ -169,6 +193,18 @@ class MatrixEngine(Engine):
                 total = note("accumulate.round", (total + addend).astype(self.sum_type))
         return total
 
+    def run_finished(self, a: Packed, b: Packed, c: Array | None) -> Array:
+        deciding, device = self._output_filter, self.device
+        if deciding is None or not deciding.suits(a, b, self.order.split_k) or is_observed():
+            return self.finish(self.run(a, b, c))
+        # An accumulator that is carried in its own format runs on as if K were not split.
+        slices = [slice(0, a.depth)] if device.split_merge == "carried" else spans_of(self.order, a.depth)
+        with np.errstate(all="ignore"):
+            if c is None or not device.c_after_sum:
+                return self.finish(deciding.sums(a, b, slices, None if c is None else cast(c, FP32), None))
+            addend = np.ascontiguousarray(cast(c, addend_format(device)))
+            return self.finish(deciding.sums(a, b, slices, None, addend) + addend)
+
     def _stored(self, sums: Array) -> Array:
         if not covers(self.exact, "spill.partial"):
             sums = cast(sums, find_format(self.device.partial_dtype), saturate=bool(self.device.saturate))
@@ -178,10 +214,14 @@ class MatrixEngine(Engine):
         mode, saturate = self.device.output_rounding or "nearest", bool(self.device.saturate)
         return self._with_chip_nan(rounding(self.exact, "output", sums, lambda x: cast(x, self.output, mode, saturate)))
 
-    def _run_slice(self, a: Packed, b: Packed, where: slice | Array, c: Array | None) -> Array:
+    def _run_slice(self, a: Packed, b: Packed, where: slice | Array, c: Array | None, joins: Array | None) -> Array:
+        """`joins` is the total, if any, that the slice's sums are added to before they are stored."""
         if isinstance(where, slice):
             span = slice(where.start * self.expansion, where.stop * self.expansion)
-            return self._run_chain(a.along_k(span), b.along_k(span), c, where.start)
+            a, b = a.along_k(span), b.along_k(span)
+            if self._partial_filter and self._partial_filter.suits(a, b) and not is_observed():
+                return self._partial_filter.sums(a, b, [slice(0, a.depth)], None if c is None else cast(c, FP32), joins)
+            return self._run_chain(a, b, c, where.start)
         k, lanes = self.unit.k, len(where)
         by_instruction = where.reshape(lanes, -1, 1, k)
         packed = (by_instruction // k * self.expansion + np.arange(self.expansion)[:, None]) * k + by_instruction % k
@@ -239,8 +279,7 @@ class MatrixEngine(Engine):
         is_nan = np.isnan(result)
         if is_nan.any():
             if self.device._chip.nan == "ones" and result.dtype == np.float32:
-                unused = FP32.fraction_bits - self.output.fraction_bits
-                result.view(np.uint32)[is_nan] = 0x7FFFFFFF >> unused << unused
+                result.view(np.uint32)[is_nan] = nan_word(self.output)
             else:
                 result[is_nan] = math.nan
         return result

@@ -40,13 +40,21 @@ def _dealt(order: KOrder, span: slice) -> Array:
     return padded(rounds.swapaxes(0, 1).reshape(order.k_lanes, -1), 1, order.k, GAP)
 
 
+def _slice_length(order: KOrder, depth: int) -> int:
+    return max(ceil_div(depth, order.split_k * order.split_step), 1) * order.split_step
+
+
+def spans_of(order: KOrder, depth: int) -> list[slice]:
+    """The slices of an order that keeps its instructions."""
+    return spans(ceil_div(depth, order.k) * order.k, _slice_length(order, depth)) or [slice(0, 0)]
+
+
 @functools.lru_cache(maxsize=256)
 def slices_of(order: KOrder, depth: int) -> list[slice] | list[Array]:
     """Each slice as a range of whole instructions, or else as positions of shape (lane, place)."""
-    length = max(ceil_div(depth, order.split_k * order.split_step), 1) * order.split_step
     if order.keeps_instructions or not depth:
-        return spans(ceil_div(depth, order.k) * order.k, length) or [slice(0, 0)]
-    return [_dealt(order, span) for span in spans(depth, length)]
+        return spans_of(order, depth)
+    return [_dealt(order, span) for span in spans(depth, _slice_length(order, depth))]
 
 
 def gathered(side: Side, operand: Packed, positions: Array, zero: float, has_exponents: bool) -> Packed:

@@ -1,6 +1,7 @@
 """`tiletwin.linear`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from tiletwin._arrays import Array
@@ -67,6 +68,8 @@ def _compute(
     if bias is None and activation is None:
         return multiply(execution, x, w.T)
     engine = engine_of(execution.device)
+    if bias is not None and activation is None and (device := engine.adding_bias()):
+        return multiply(replace(execution, device=device), x, w.T, bias.reshape(-1))
 
     def epilogue(core: Core, sums: Array, bias: Array | None = None) -> Array:
         if bias is not None:

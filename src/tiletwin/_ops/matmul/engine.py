@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tiletwin._arrays import Array
+from tiletwin._devices.base import Device
 from tiletwin._units.panels import Packed, Side
 
 
@@ -77,6 +78,14 @@ class Engine(ABC):
     @abstractmethod
     def finish(self, sums: Array) -> Array:
         """The last rounding."""
+
+    def run_finished(self, a: Packed, b: Packed, c: Array | None) -> Array:
+        """Both at once, which is quicker where the last rounding hides most of a sum's bits."""
+        return self.finish(self.run(a, b, c))
+
+    def adding_bias(self) -> Device | None:
+        """The device, if any, that adds `c` with the bits of a linear layer's bias, and is quicker for it."""
+        return None
 
     @abstractmethod
     def transposed(self) -> Engine | None:

@@ -24,7 +24,7 @@ FRESH = 2**20
 """Elements of b that a tile packs for itself, and reads back while they are in the cache."""
 # Multiply-accumulates in a task: enough to hide its overhead, and few enough to stop promptly on Ctrl-C.
 LEAST_WORK = 2**21
-MOST_WORK = 2**26
+MOST_WORK = 2**28
 
 _Cuts = list[tuple[slice, slice, slice]]
 _remembered = functools.lru_cache(maxsize=256)
@@ -120,8 +120,8 @@ def _multiply_tiles(
             b = pack_b(engine, b, 1, is_narrow=has_few_rows and b.values.size > PIECE)
         elif not has_few_rows:
             b = engine.widened(b)
-        sums = engine.run(a, b, None if c is None else padded(c, 2, PANEL))
-        target[...] = (engine.finish(sums) if finished else sums)[..., : target.shape[2]]
+        c = None if c is None else padded(c, 2, PANEL)
+        target[...] = (engine.run_finished if finished else engine.run)(a, b, c)[..., : target.shape[2]]
 
     def run_tile(batch: slice, rows: slice, panels: slice) -> None:
         tile = batch, rows, slice(panels.start * PANEL, panels.stop * PANEL)

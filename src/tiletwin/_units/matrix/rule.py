@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from tiletwin._errors import DeviceError
 from tiletwin._formats.catalogue import BF16, FP16, FP32, Format, Rounding
@@ -33,6 +33,18 @@ def require_range(name: str, value: int | None, least: int, most: int) -> None:
 def require_divisor(name: str, value: int, block: int) -> None:
     if value < 1 or block % value:
         raise DeviceError(f"{name} must divide block ({block}), but it is {value}.")
+
+
+class BlockError(NamedTuple):
+    """A block's result is no further from its exact sum than the sum of three sizes, each times its factor here.
+
+    The size of a number is the power of two at or below it.
+    """
+
+    of_c: float
+    of_product: float
+    """Of the largest product of its factors' sizes. A subnormal counts as its format's least normal number."""
+    of_result: float
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,10 @@ class Rule(ABC):
             raise DeviceError('A format of its own for c needs rule = "aligned".')
         if unit.scale:
             raise DeviceError('Block scales need rule = "aligned".')
+
+    def block_error(self, unit: Unit) -> BlockError | None:
+        """A proven bound for blocks whose terms are zero or from 2^-103 to 2^100, if the filter may be used."""
+        return None
 
     def flushes(self, place: Flush) -> bool:
         return False
@@ -146,6 +162,10 @@ class RangeEnds(Rule):
     @property
     def underflow_is_signed(self) -> bool:
         return True
+
+    @property
+    def has_usual_ends(self) -> bool:
+        return not (self.flushes("c") or self.flushes("results") or self.ieee_overflow)
 
     def plain_result(self, unit: Unit, x: int, rounding: Rounding, fraction_bits: int | None = None) -> float:
         """Round to the accumulator, with the rule's own overflow and underflow."""

@@ -49,7 +49,14 @@ def quick_top(
     unit: Unit, operands: Operands, positions: Sequence[Index], guard: Guard, floor: int, margin: int = 0
 ) -> Value:
     """`2^E` in float32 for the products' largest exponent E, raised to `floor`."""
-    exponent = reduce(maximum, (operands.exponent(k) for k in positions))
+    return raised_top(unit, largest_exponent(operands, positions), guard, floor, margin)
+
+
+def largest_exponent(operands: Operands, positions: Sequence[Index]) -> Value:
+    return reduce(maximum, (operands.exponent(k) for k in positions))
+
+
+def raised_top(unit: Unit, exponent: Value, guard: Guard, floor: int, margin: int) -> Value:
     guard_products(unit, [exponent], guard, QUICK_BOTTOM + margin)
     return power_of_two(maximum(exponent, max(floor, QUICK_BOTTOM)), FP32)
 

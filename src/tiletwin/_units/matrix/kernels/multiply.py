@@ -1,5 +1,6 @@
 """The loops around a rule: batches, panels, stretches of k, and rows."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +29,14 @@ class _Multiply(CompiledKernel):
     unit: Unit
 
     def emit(
-        self, program: Emitter, a: Buffer, a_exponents: Buffer, b: Buffer, b_exponents: Buffer, acc: Buffer
+        self,
+        program: Emitter,
+        a: Buffer,
+        a_exponents: Buffer,
+        b: Buffer,
+        b_exponents: Buffer,
+        acc: Buffer,
+        *wanted: Buffer,
     ) -> None:
         step = _step(program, self.unit)
         stretch = max(STRETCH // step.length, 1) * step.length
@@ -46,7 +54,10 @@ class _Multiply(CompiledKernel):
             if has_codes:
                 codes, lanes = lanes[0], [program.scratch(dtype, stretch * PANEL) for dtype in (np.float32, np.int16)]
                 Reading.of(self.unit, 1).unpack(program, codes, length, *lanes)
-            with program.loop(0, rows) as row:
+            with (
+                program.loop(0, rows) as row,
+                program.when(wanted[0].at(batch, row, panel).load() > 0) if wanted else nullcontext(),
+            ):
                 operands = Operands(a.at(batch, row) + start, a_exponents.at(batch, row) + start, *lanes)
                 # Rows lie too far apart for the processor to foresee the next one.
                 (a.at(batch, row + 1) + start).prefetch(stretch)
@@ -60,6 +71,11 @@ class _Multiply(CompiledKernel):
                     _run_general(program, step, operands, length, slot)
 
 
+def is_past_quick(acc: Value) -> Value:
+    size = abs(acc)
+    return (size > 2.0**QUICK_TOP) | ((size < 2.0**QUICK_BOTTOM) & (size > 0))
+
+
 def _try_quick(program: Emitter, step: Step, operands: Operands, length: Value, slot: Pointer) -> Value:
     """Run the quick form and store its result if that is valid. Returns whether work remains."""
     before = slot.load(PANEL)
@@ -67,8 +83,7 @@ def _try_quick(program: Emitter, step: Step, operands: Operands, length: Value, 
     with program.when((~before.is_nan()).any(), likely=True):  # a masked row soon is all NaN, and stays so
         # Finite products cannot change a non-finite accumulator, so those lanes can sit this out.
         start = where(before.is_finite(), before, 0.0)
-        size = abs(start)
-        out_of_range = ((size > 2.0**QUICK_TOP) | ((size < 2.0**QUICK_BOTTOM) & (size > 0))).any()
+        out_of_range = is_past_quick(start).any()
         guard = Guard(program)
         after = program.fold(start, 0, length, step.length, lambda acc, k: step.quick(operands.after(k), acc, guard))
         remains.value = out_of_range | guard.failed()
@@ -83,10 +98,13 @@ def _run_general(program: Emitter, step: Step, operands: Operands, length: Value
     slot.store(program.fold(before, 0, length, step.length, lambda acc, k: step.general(operands.after(k), acc)))
 
 
-def multiply(unit: Unit, a: Packed, b: Packed, acc: Array) -> None:
-    """Chain instructions along k, from and into `acc`, of shape (batch, row, panel * PANEL)."""
+def multiply(unit: Unit, a: Packed, b: Packed, acc: Array, wanted: Array | None = None) -> None:
+    """Chain instructions along k, from and into `acc`, of shape (batch, row, panel * PANEL).
+
+    `wanted`, of shape (batch, row, panel), picks the parts to do.
+    """
     batches, rows, depth = a.values.shape
     assert b.values.shape == (batches, acc.shape[2] // PANEL, depth, PANEL)
     assert acc.shape[:2] == (batches, rows)
     assert depth % unit.k == 0
-    _Multiply.of(unit)(*a, *b, acc)
+    _Multiply.of(unit)(*a, *b, acc, *(() if wanted is None else (wanted.view(np.uint8),)))

@@ -59,7 +59,7 @@ class BlockStep(Step):
     def __init__(self, program: Emitter, unit: Unit, rule: BlockRule) -> None:
         super().__init__(program, unit)
         self._rule = rule
-        self.has_usual_ends = not (unit.flushes_c or unit.flushes_results or rule.ieee_overflow)
+        self.has_usual_ends = rule.has_usual_ends
 
     @property
     def length(self) -> int:

@@ -43,6 +43,10 @@ class Operands:
         return across_panel(self.a_exponents + k) + (self.b_exponents + k * PANEL).load(PANEL)
 
 
+AddProducts = Callable[[range, Value, Value], Value]
+"""Given some of a block's products by number, a scale and a start: their sum in int32, each scaled and truncated."""
+
+
 class Step(ABC):
     """Advances a vector of accumulators along k by one block, or by one instruction.
 
@@ -65,6 +69,13 @@ class Step(ABC):
 
     def quick(self, operands: Operands, acc: Value, guard: Guard) -> Value:
         return self.general(operands, acc)
+
+    def quick_block(self, exponent: Value, add_products: AddProducts, c: Value, guard: Guard) -> Value:
+        """The quick form of one block, however its products lie, given their largest exponent.
+
+        Rules that have a `block_error` supply it, for the filter.
+        """
+        raise NotImplementedError
 
     def each_block(self, acc: Value, run_block: Callable[[Value, Index], Value]) -> Value:
         """Carry `acc` through the blocks of a step."""

@@ -19,18 +19,27 @@ from tiletwin._units.matrix import plain
 from tiletwin._units.matrix.kernels.alignment import (
     GENERAL_LIMIT,
     general_top,
+    largest_exponent,
     quick_round,
     quick_sum,
-    quick_top,
+    raised_top,
     sticky_float,
     terms_in_int32,
 )
 from tiletwin._units.matrix.kernels.results import BlockStep, add_to_odd, result
-from tiletwin._units.matrix.kernels.step import QUICK_BOTTOM, Operands, Step
-from tiletwin._units.matrix.rule import LONGEST_BLOCK, MOST_ALIGN_BITS, BlockRule, require_divisor, require_range
+from tiletwin._units.matrix.kernels.step import QUICK_BOTTOM, AddProducts, Operands, Step
+from tiletwin._units.matrix.rule import (
+    LONGEST_BLOCK,
+    MOST_ALIGN_BITS,
+    BlockError,
+    BlockRule,
+    require_divisor,
+    require_range,
+)
 from tiletwin._units.matrix.unit import Unit
 
 _SIGN_BIT = -(2**31)
+_LEAST_FILTERED_EXPONENT = -103
 
 
 @dataclass(frozen=True)
@@ -131,6 +140,25 @@ class Aligned(BlockRule):
             if any(values):
                 yield plain.Term(sum(values), plain.scale_exponent(products[start], unit.scale))
 
+    def has_quick_form(self, unit: Unit) -> bool:
+        return (
+            terms_in_int32(unit, self.align_bits) > 0
+            and self.run == 1
+            and self.has_usual_ends
+            and not (self.normalise_products or self.signed_zero or self.add_c == "unaligned")
+            and (self.align_rounding, self.c_rounding) == ("truncate", "nearest")
+            and (self.rounding == "truncate" or (self.result_bits or unit.accumulate.fraction_bits) <= 16)
+        )
+
+    def block_error(self, unit: Unit) -> BlockError | None:
+        """Each term loses less than `2^-align_bits` of the one that leads. A `c` that leads may lose nothing."""
+        has_low_floor = self.floor is None or self.floor <= _LEAST_FILTERED_EXPONENT
+        if not (self.has_quick_form(unit) and has_low_floor) or self.add_c != "first" or self.interleave or unit.scale:
+            return None
+        last_place, cuts_c = 2.0**-self.align_bits, self.align_bits < unit.accumulate.fraction_bits
+        kept = self.result_bits or unit.accumulate.fraction_bits
+        return BlockError((unit.block + cuts_c) * last_place, (unit.block + 1) * last_place, 2.0**-kept)
+
     def step(self, program: Emitter, unit: Unit) -> Step:
         return _AlignedStep(program, unit, self)
 
@@ -144,14 +172,7 @@ class _AlignedStep(BlockStep):
         self.floor = -GENERAL_LIMIT if rule.floor is None else rule.floor
         self.result_bits = rule.result_bits or unit.accumulate.fraction_bits
         self.group = terms_in_int32(unit, rule.align_bits)
-        self.has_quick_form = (
-            self.group > 0
-            and rule.run == 1
-            and self.has_usual_ends
-            and not (rule.normalise_products or rule.signed_zero or rule.add_c == "unaligned")
-            and (rule.align_rounding, rule.c_rounding) == ("truncate", "nearest")
-            and (rule.rounding == "truncate" or self.result_bits <= 16)
-        )
+        self.has_quick_form = rule.has_quick_form(unit)
 
     @property
     def length(self) -> int:
@@ -195,28 +216,35 @@ class _AlignedStep(BlockStep):
         return result(self.unit, rule, total, rule.rounding, self.result_bits)
 
     def _quick_block(self, operands: Operands, block: Index, c: Value, guard: Guard) -> Value:
-        rule, fmt = self.rule, self.unit.accumulate
         positions: Sequence[Index] = range(self.unit.block)
-        if rule.interleave:
+        if self.rule.interleave:
             positions = [self.unit.position(block, index) for index in positions]
         else:
             operands = operands.after(block * self.unit.block)
+
+        def add_products(part: range, scale: Value, start: Value) -> Value:
+            return quick_sum(self.program, operands, positions[part.start : part.stop], scale, start)
+
+        return self.quick_block(largest_exponent(operands, positions), add_products, c, guard)
+
+    def quick_block(self, exponent: Value, add_products: AddProducts, c: Value, guard: Guard) -> Value:
+        rule, fmt, positions = self.rule, self.unit.accumulate, range(self.unit.block)
         # A block of zero products is taken to stand at the quick bottom, so a smaller c is chopped too
         # little. Where chopping can shorten c, the margin keeps every result above that bottom.
         margin = rule.align_bits if rule.align_bits < fmt.fraction_bits else 0
-        top = quick_top(self.unit, operands, positions, guard, self.floor, margin)
+        top = raised_top(self.unit, exponent, guard, self.floor, margin)
         top = larger_size(top, self._c_top(c))
         scale = scaled_inverse(top, rule.align_bits)
 
         groups = [positions[first : first + self.group] for first in range(0, len(positions), self.group)]
         units = (c * scale).astype(np.int32).frozen()
         if len(groups) == 1:
-            units = quick_sum(self.program, operands, positions, scale, units)
+            units = add_products(positions, scale, units)
             if len(positions) == self.group:  # only c can make it wrap, and then not by much
                 guard.at_most(abs(units).view(np.uint32), 2**31 - 2 ** (rule.align_bits + 1))
         else:
             for group in groups:
-                part = quick_sum(self.program, operands, group, scale, units.like(0))
+                part = add_products(group, scale, units.like(0))
                 total = units + part
                 guard.at_least(total, 1 - 2**31)  # the one value without a magnitude
                 guard.at_least((units ^ total) & (part ^ total), 0)  # negative if the addition wrapped
