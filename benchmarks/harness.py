@@ -40,4 +40,4 @@ def ratio(function, baseline, repeats):
 
 def report(name, measured, limit=None, beside=""):
     verdict = "" if limit is None else f"at most {limit}" + (" MISSED" if measured > limit else "")
-    print(f"{name:<64}{measured:>8.1f}  {verdict:<18}{beside}".rstrip(), flush=True)
+    print(f"{name:<64}{measured:>8.2f}  {verdict:<18}{beside}".rstrip(), flush=True)

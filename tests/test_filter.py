@@ -11,7 +11,7 @@ from tiletwin._formats.catalogue import find_format
 from tiletwin._ops.family import engine_of
 from tiletwin._units.matrix.filter import decide
 from tiletwin._units.matrix.filter.bound import Bound
-from tiletwin._units.matrix.filter.estimate import WHOLE_LINE
+from tiletwin._units.matrix.filter.estimate import WHOLE_LINE, FirstPass
 from tiletwin._units.matrix.plain import Product
 
 from support import FLAVOURS, assert_same_bits, assert_same_words, awkward
@@ -33,8 +33,9 @@ def normal(seed=0, depth=DEPTH):
 @pytest.fixture
 def masks(monkeypatch):
     """What each run of the filter left undecided."""
-    seen, redo = [], decide.redo
-    monkeypatch.setattr(decide, "redo", lambda *given: (seen.append(given[3]), redo(*given)))
+    seen, run = [], FirstPass.__call__
+    monkeypatch.setattr(FirstPass, "__call__", lambda *given: (seen.append(given[6]), run(*given)))
+    monkeypatch.setattr(decide, "_LEAST_WORK", 0)
     engine_of.cache_clear()
     yield seen
     engine_of.cache_clear()

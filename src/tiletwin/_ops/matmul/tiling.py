@@ -85,6 +85,8 @@ def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int, packs
     line_work = max(depth, 64) * PANEL  # one row against one panel
     # With few rows a tile's own overhead counts, and all tiles take equally long, so each thread gets fewer.
     share = batches * rows * panels * line_work // (1 if threads == 1 else (4 if rows > 4 else 1) * threads)
+    if rows > FEW_ROWS:  # the filter gains more on larger tiles
+        share = max(share, min(ceil_div(panels, threads) * batches * rows * line_work, 16 * LEAST_WORK))
     lines = max(min(max(share, LEAST_WORK), MOST_WORK) // line_work, 1)
     tile_rows = _evenly(rows, min(TILE_ROWS, max(lines, 8)))
     if packs_b:

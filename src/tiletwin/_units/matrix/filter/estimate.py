@@ -43,7 +43,7 @@ class _Band(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Estimate(CompiledKernel):
+class FirstPass(CompiledKernel):
     """`sums` holds c. Decided outputs get their estimate, and the others a bit in `undecided` and keep their c."""
 
     bound: Bound

@@ -237,7 +237,7 @@ def _list_outputs(program: Emitter, masks: Buffer, work: _Work) -> Value:
     return count.value
 
 
-def redo(unit: Unit, a: Packed, b: Packed, undecided: Array, acc: Array) -> None:
+def redo(unit: Unit, undecided: Array, a: Packed, b: Packed, acc: Array) -> None:
     """Chain instructions from and into the outputs of `acc` that `undecided` has a bit for.
 
     Lines marked as whole are left alone, and a line that is beyond the quick form is marked so.
