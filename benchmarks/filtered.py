@@ -33,7 +33,7 @@ def hostile(a, b):
 
 
 def directly(run):
-    with mock.patch.object(Filter, "suits", lambda *_: False):
+    with mock.patch.object(Filter, "suits", return_value=False):
         run()
 
 
