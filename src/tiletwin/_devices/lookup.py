@@ -41,8 +41,21 @@ def _described() -> Any:
     return family_part("matrix", "catalogue")
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_known(name: str) -> bool:
+    return name in _names()
+
+
 def _is_file(name: str) -> bool:
-    return name.lower().endswith(".toml") or (name not in _names() and os.path.isfile(name))
+    return name.lower().endswith(".toml") or (not _is_known(name) and os.path.isfile(name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parts(text: str) -> tuple[str, dict[str, str]]:
+    """The name and the settings. Reading them would be a fifth of an estimate's time."""
+    match = _NAME_AND_SETTINGS.fullmatch(text.strip())
+    assert match
+    return match["name"].strip(), parse_list(match["settings"] or "")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,11 +73,9 @@ def device(name: DeviceLike, /, **settings: object) -> Device:
     if isinstance(name, Device):
         return name.replace(**settings)
     if isinstance(name, os.PathLike):
-        chip_name, listed = os.fspath(name), {}
+        chip_name, listed = os.fspath(name), dict[str, str]()
     elif isinstance(name, str):
-        match = _NAME_AND_SETTINGS.fullmatch(name.strip())
-        assert match
-        chip_name, listed = match["name"].strip(), parse_list(match["settings"] or "")
+        chip_name, listed = _parts(name)
     else:
         raise DeviceError(f'A device is a name such as "h100", a device file or a record, not {name!r}.')
 
