@@ -77,3 +77,24 @@ def test_further_calls(case):
     assert all(map(str.__contains__, result.approximate, expected))
     assert result.dtype.name.lower() == case.get("dtype", result.dtype.name.lower())
     assert hashlib.sha256(result.to_numpy().astype("<f4").tobytes()).hexdigest()[:16] == case["sha256"]
+
+
+@pytest.mark.parametrize("layout", [ttnn.TILE_LAYOUT, ttnn.ROW_MAJOR_LAYOUT])
+def test_a_mesh_mapper_makes_the_device_convert(device, layout):
+    """By ttnn's py_to_tt_tensor.cpp. A core's tilizing loses subnormals and NaN, which the host keeps."""
+    mapper = ttnn.ReplicateTensorToMesh(device)
+    usual, odd = torch.randn(3, 40, generator=torch.manual_seed(0)), torch.tensor([[2.0**-130, torch.nan, 1.5]])
+
+    def sent(x, dtype=ttnn.bfloat16, **more):
+        return ttnn.from_torch(x, dtype, layout=layout, **{"device": device, "mesh_mapper": mapper} | more)
+
+    plain = sent(usual)
+    assert (plain.layout, plain.dtype, plain.approximate) == (layout, ttnn.bfloat16, ())
+    assert torch.equal(plain.to_torch(), usual.bfloat16())
+    changed = sent(odd)
+    assert changed.to_list() == [[0, np.inf, 1.5]]
+    assert "mesh_mapper" in changed.approximate[0]
+    assert bool(sent(odd.bfloat16()).approximate) == (layout is ttnn.TILE_LAYOUT)
+    for kept in (sent(odd, preserve_nan_values=True), sent(odd, device=None), sent(odd, mesh_mapper=None)):
+        np.testing.assert_array_equal(kept.to_numpy(), odd.numpy())
+        assert not kept.approximate

@@ -1,10 +1,12 @@
 """Tensors to and from the host, and between layouts and memories."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tiletwin._arrays import Array, as_array
 from tiletwin._errors import NotModelledError
 from tiletwin.ttnn._call import label, operation
 from tiletwin.ttnn._device import MeshDevice
@@ -14,6 +16,7 @@ from tiletwin.ttnn._refusals import require
 from tiletwin.ttnn._tensor import Tensor, stored
 from tiletwin.ttnn._types import (
     BLOCK_FORMATS,
+    FULL_TILE,
     INTEGERS,
     ROW_MAJOR_LAYOUT,
     TILE_LAYOUT,
@@ -23,6 +26,7 @@ from tiletwin.ttnn._types import (
     bfloat4_b,
     bfloat8_b,
     bfloat16,
+    float32,
 )
 
 __all__ = [
@@ -44,6 +48,28 @@ class ReplicateTensorToMesh:
 ShardTensorToMesh = ConcatMeshToTensor = ReplicateTensorToMesh
 
 
+_PLAIN_FLOATS = {"bfloat16": bfloat16, "float32": float32}
+_KEPT_ON_HOST = ("int32", "uint32", "uint16", "uint8", "bool")
+"""The device takes no such data. The host first gives any other the format that was asked for."""
+
+
+@functools.partial(operation, name="from_torch")
+def _converted_on_device(by_host: Tensor, values: Array, pad_value: float) -> Tensor:
+    """With a mapper, ttnn sends rows in the data's own format, and tilizes and typecasts them on the device."""
+    if values.dtype.name in _KEPT_ON_HOST:
+        return by_host
+    own = by_host.dtype if by_host.is_sharded() else _PLAIN_FLOATS.get(values.dtype.name, by_host.dtype)
+    sent = by_host._with(stored(values, own), dtype=own, layout=ROW_MAJOR_LAYOUT)
+    if sent.dtype is not by_host.dtype:
+        sent = typecast(to_layout(sent, TILE_LAYOUT, pad_value=pad_value), by_host.dtype)
+    result = to_layout(sent, by_host.layout, pad_value=pad_value)
+    if result._values.tobytes() != by_host._values.tobytes():
+        label(
+            "with a mesh_mapper the device converts if it has room, by ttnn's source, and the host's bits would differ"
+        )
+    return by_host._with(result._values)
+
+
 def from_torch(
     tensor: Any,
     dtype: DataType | None = None,
@@ -58,12 +84,22 @@ def from_torch(
     preserve_nan_values: bool = False,
     **others: object,
 ) -> Tensor | None:
-    """A copy of a torch tensor or a NumPy array, rounded as ttnn's host rounds. None stays None."""
+    """A copy of a torch tensor or a NumPy array, rounded as ttnn's host rounds. None stays None.
+
+    With a `mesh_mapper` and a device, the device converts to bfloat16 or float32 instead.
+    """
     for key in filter(others.get, others):
         raise NotModelledError(f"{key} is not modelled for ttnn.from_torch.")
     if tensor is None:
         return None
-    return Tensor(tensor, dtype, device, layout, memory_config, tile, pad_value=pad_value)
+    by_host = Tensor(tensor, dtype, device, layout, memory_config, tile, pad_value=pad_value)
+    # Only full tiles of plain floats can be made on the device, and a caller who cares for NaN keeps it from trying.
+    can_convert = (
+        device and by_host.dtype in _PLAIN_FLOATS.values() and by_host.tile == FULL_TILE and by_host.logical_volume()
+    )
+    if mesh_mapper is None or preserve_nan_values or not can_convert:
+        return by_host
+    return _converted_on_device(by_host, as_array(tensor, "The tensor"), pad_value or 0)
 
 
 def as_tensor(
