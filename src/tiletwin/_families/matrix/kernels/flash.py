@@ -15,6 +15,7 @@ from tiletwin._families.matrix.kernels.steps import CudaSteps, Link
 from tiletwin._ops.definitions.attention import scale_of
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.family import LibraryKernel, engine_of
+from tiletwin._ops.matmul.tiling import FEW_ROWS
 from tiletwin._ops.stages import is_observed, note
 from tiletwin._parallel import ceil_div, run_all, spans
 from tiletwin._units.cuda import orders
@@ -23,12 +24,14 @@ from tiletwin._units.cuda.maths import LN_2, LOG2_E, evaluate
 from tiletwin._units.cuda.mufu import LEAST_NORMAL
 from tiletwin._units.cuda.online_softmax import QUAD, Running, advance
 from tiletwin._units.matrix.kernels.multiply import multiply
-from tiletwin._units.matrix.packing import pack
+from tiletwin._units.matrix.packing import cast_and_pack, casts_as_it_packs, narrow_type, pack
 from tiletwin._units.panels import PANEL, Packed, Side, allocate
 
 _QUERY_BLOCK = 128
 _LOW_QUERY_BLOCK = 32
 _SCORES_AT_ONCE = 2**16
+_WORTH_SHARING = 2**17
+"""Elements of k. Fewer are laid out before another thread wakes."""
 _STAGES = {
     **{f"input.{name}": f"the cast of {name}" for name in "qkv"},
     "accumulate.scores": "the rounding in the scaling of the scores and the subtraction of their maximum",
@@ -51,6 +54,7 @@ class _Held(NamedTuple):
     v: Packed
     tokens: int
     is_finite: bool
+    """Whether the values are. Only a causal call asks."""
 
 
 def _padded_head_size(size: int) -> int:
@@ -76,7 +80,23 @@ class _Flash:
         self.scale = steps.constant(scale)
         self.to_base_2 = steps.constant(float(self.scale[0]) * math.log2(math.e))
 
-    def packed(self, side: Side, values: Array) -> Packed:
+    def packed(self, side: Side, values: Array, stage: str | None = None, *, is_read_once: bool = False) -> Packed:
+        """`stage` casts the values, unless they have the format. An operand that few rows read is kept as codes."""
+        steps, unit = self.steps, self.unit
+        is_plain = steps.exact is None and not is_observed() and unit.inputs[side] == steps.format
+        if (
+            is_plain
+            and (not stage or values.dtype == steps.format.storage)
+            and casts_as_it_packs(unit, side, values.dtype)
+        ):
+            depth, dtype = (
+                ceil_div(values.shape[2 - side], unit.k) * unit.k,
+                narrow_type(unit) if is_read_once else np.float32,
+            )
+            target = allocate(side, len(values), values.shape[1 + side], depth, dtype)
+            cast_and_pack(unit, side, values, "nearest", False, target)
+            return target
+        values = steps.load(stage, values) if stage else values
         values = padded(np.ascontiguousarray(values), 2 - side, self.unit.k)
         target = allocate(side, len(values), values.shape[1 + side], values.shape[2 - side], values.dtype)
         pack(self.unit, side, values.copy() if self.unit.flushes_inputs else values, None, target)
@@ -183,8 +203,8 @@ class _Flash:
 
     def tile(self, held: _Held, heads: slice, queries: slice) -> Attended:
         k, v, count, is_finite = held
-        rows = self.steps.load("input.q", self.q[heads, :, queries])
-        q = self.packed(0, rows.reshape(len(rows), -1, rows.shape[3]))
+        rows = self.q[heads, :, queries]
+        q = self.packed(0, rows.reshape(len(rows), -1, rows.shape[3]), "input.q")
         each = ceil_div(count, self.block * self.splits)
         if self.causal:  # the card finishes its block, which changes nothing unless a masked value is not finite
             reach = min(ceil_div(queries.stop, _QUERY_BLOCK) * _QUERY_BLOCK, self.q.shape[2])
@@ -218,23 +238,28 @@ def attend(
     height = _LOW_QUERY_BLOCK if is_low else _QUERY_BLOCK
     scores_of_a_head = max(members * min(queries, height), PANEL) * min(keys, flash.block)
     groups = spans(shared, ceil_div(_SCORES_AT_ONCE, scores_of_a_head))
-    held: dict[int, _Held] = {}
+    is_read_once = members * queries <= FEW_ROWS and not causal
+    laid_out: dict[tuple[str, int], Packed] = {}
 
-    def lay_out(heads: slice) -> None:
-        across, values = flash.steps.load("input.k", k[heads].mT), flash.steps.load("input.v", v[heads])
-        held[heads.start] = _Held(
-            flash.packed(1, across), flash.packed(1, values), keys, bool(np.isfinite(values).all())
-        )
+    def lay_out(heads: slice, name: str) -> None:
+        values = k[heads].mT if name == "k" else v[heads]
+        laid_out[name, heads.start] = flash.packed(1, values, f"input.{name}", is_read_once=is_read_once)
 
-    def compute(heads: slice, rows: slice) -> None:
+    def held_by(heads: slice) -> _Held:
+        across, values = (laid_out[name, heads.start] for name in "kv")
+        return _Held(across, values, keys, causal and bool(np.isfinite(values.values).all()))
+
+    def compute(held: _Held, heads: slice, rows: slice) -> None:
         with np.errstate(all="ignore"):
-            tile, target = flash.tile(held[heads.start], heads, rows), result[heads, :, rows]
+            tile, target = flash.tile(held, heads, rows), result[heads, :, rows]
             target[...] = flash.steps.output(tile.result[..., :value_size]).reshape(target.shape)
             logsumexp[heads, :, rows] = tile.logsumexp.reshape(target.shape[:3])
 
     if result.size:
-        run_all([partial(lay_out, heads) for heads in groups], execution.threads)
-        execution.run([partial(compute, *tile) for tile in product(groups, spans(queries, height)[::-1])])
+        threads = execution.threads if k.size >= _WORTH_SHARING else 1
+        run_all([partial(lay_out, *part) for part in product(groups, "kv")], threads)
+        tiles = product(zip(map(held_by, groups), groups, strict=True), spans(queries, height)[::-1])
+        execution.run([partial(compute, held, heads, rows) for (held, heads), rows in tiles])
     return Attended(result.reshape(*q.shape[:-1], value_size), logsumexp.reshape(q.shape[:-1]))
 
 
