@@ -1,9 +1,9 @@
 """Matmuls into bf16, which the filter speeds up: over NumPy's float32, and on hostile data over the direct kernel."""
 
 from functools import partial
-from unittest import mock
 
 import numpy as np
+import pytest
 from harness import arguments, ratio, report
 
 import tiletwin as tw
@@ -33,7 +33,8 @@ def hostile(a, b):
 
 
 def directly(run):
-    with mock.patch.object(Filter, "suits", return_value=False):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Filter, "suits", lambda *_: False)
         run()
 
 
