@@ -70,9 +70,16 @@ def test_devices(cli):
 
 
 def test_demo(cli):
-    errors = {run["device"]: run["relative_l2"] for run in cli("demo", "--json").json["runs"]}
+    data = cli("demo", "--json").json
+    errors = {run["device"]: run["relative_l2"] for run in data["runs"]}
     assert len(set(errors.values())) == len(errors) > 5
-    assert "SmolLM2" in cli("demo").out
+    assert "mi300x" in cli("demo", "--devices").out
+    assert data["digits"]["agrees"]
+    assert data["failing_test"]["pcc"] < data["failing_test"]["gate"] < data["failing_test"]["mended"]
+    text = cli("demo").out
+    assert [
+        part for part in ("Every digit is the card's", "FAILED", "LoFi", "passed", "SmolLM2") if part not in text
+    ] == []
 
 
 def test_long_run_reports_progress_and_stops_on_ctrl_c():

@@ -1,9 +1,12 @@
 """The `tiletwin` command. Each command's module imports NumPy and the models only when it runs."""
 
+import inspect
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import tiletwin
 from tiletwin._cli import (
@@ -29,26 +32,25 @@ from tiletwin._cli import (
 from tiletwin._cli.op_options import with_op_options
 from tiletwin._cli.output import BAD_INPUT, print_error
 
-COMMANDS = (
-    demo.demo,
-    devices.devices,
-    run.run,
-    compare.compare,
-    explain.explain,
-    diagnose.diagnose,
-    tolerance.tolerance,
-    tune.tune,
-    survey.survey,
-    probe.probe,
-    verify.verify,
-    execute.exec,
-    generate.generate,
-    shim.shim,
-    estimate.estimate,
-    audit.audit,
-    plan.plan,
-    sparse.sparse,
-)
+_GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start here": (demo.demo, devices.devices),
+    "Run your own script or model": (execute.exec, generate.generate, shim.shim),
+    "Predict and score one op": (run.run, survey.survey, compare.compare),
+    "Find the cause of an error, and its cure": (diagnose.diagnose, explain.explain, tolerance.tolerance, tune.tune),
+    "Check a real card": (probe.probe, verify.verify),
+    "Predict time, and try designs": (estimate.estimate, audit.audit, plan.plan, sparse.sparse),
+}
+COMMANDS = tuple(command for group in _GROUPS.values() for command in group)
+
+
+class _GroupedHelp(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(len(command.__name__) for command in COMMANDS)
+        formatter.write("\nCommands:\n")
+        for title, group in _GROUPS.items():
+            with formatter.section(title):
+                summaries = [(inspect.getdoc(command) or "").partition("\n\n")[0] for command in group]
+                formatter.write_dl([(x.__name__.ljust(width), text) for x, text in zip(group, summaries, strict=True)])
 
 
 def _print_version(wanted: bool) -> None:
@@ -67,6 +69,7 @@ def _root(
 
 def _app(invoked: str | None) -> typer.Typer:
     app = typer.Typer(
+        cls=_GroupedHelp,
         help="The bits and the cycles that an AI accelerator will give, without the card.",
         epilog="Exit status: 0, 1 for a failed gate or a fault, and 2 for bad input.",
         no_args_is_help=True,
