@@ -1,5 +1,13 @@
-"""The sparse core's speed, and its error against the paper, a TITAN V and its own full runs."""
+"""The sparse core's speed, and its error against the paper, a TITAN V and its own full runs.
 
+`--against FOLDER` also times the checkout of another release there, in turns with this one.
+"""
+
+import argparse
+import inspect
+import os
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -63,6 +71,38 @@ def speed(options):
         report(f"ns a warp instruction, density {density}", 1000 * compiled, 500, beside)
 
 
+def against(options):
+    """Each side is a process of its own, which makes one whole call for each density that it is sent."""
+    if not options.against:
+        return
+    script = f"""
+import sys, time, numpy as np
+from tiletwin.sparse_core import simulate
+{inspect.getsource(operands)}
+for line in sys.stdin:
+    a, b = operands(512, 2048, 512, float(line))
+    start = time.process_time()
+    instructions = simulate(a, b, threads=1).instructions
+    print(instructions / (time.process_time() - start), flush=True)
+"""
+
+    def start(**settings):
+        env = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | settings
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        return subprocess.Popen([sys.executable, "-c", script], env=env, text=True, **pipes)
+
+    def rate(side, density):
+        print(density, file=side.stdin, flush=True)
+        return float(side.stdout.readline()) / 1e6
+
+    path = os.pathsep.join([os.path.join(options.against, "src"), os.environ.get("PYTHONPATH", "")])
+    with start() as this, start(PYTHONPATH=path) as other:
+        for density in (1, 0.5, 0.1):
+            ours, theirs = np.max([(rate(this, density), rate(other, density)) for _ in range(options.repeats + 1)], 0)
+            beside = f"{ours / theirs:.2f} times as fast: {ours:.1f} million a second for {theirs:.1f}"
+            report(f"% of the other release's time, density {density}", 100 * theirs / ours, 50, beside)
+
+
 def large(options):
     for density in (1, 0.5):
         a, b = operands(4096, 4096, 4096, density)
@@ -107,7 +147,10 @@ def sensitivity(options):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__)
-    for case in (speed, large, sampling, wmma, paper, sensitivity):
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--against")
+    own, sys.argv[1:] = parser.parse_known_args()
+    options = argparse.Namespace(**vars(arguments(__doc__)), **vars(own))
+    for case in (speed, against, large, sampling, wmma, paper, sensitivity):
         if options.only in case.__name__:
             case(options)

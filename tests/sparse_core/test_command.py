@@ -40,6 +40,18 @@ def test_convolution(cli, sparse):
     assert_same_bits(np.load("y.npy"), simulate_conv(x, weight, stride=2, padding=1).result)
 
 
+def test_groups_batches_and_a_device(cli, sparse):
+    x, y = sparse((2, 4, 6, 9), 0.5), sparse((2, 4, 9, 3), 0.5)
+    np.savez("layer.npz", x=x, y=y, weight=y[:, :2, :2])
+    assert "--op matmul" in cli("sparse", "layer.npz:x", "layer.npz:y").err
+    text = cli("sparse", "layer.npz:x", "layer.npz:y", "--op", "matmul", "-d", "v100", "-o", "y.npy").out
+    assert "8 of 6 x 9 x 3" in text
+    assert "rounded as v100:dtype=fp16" in text
+    assert_same_bits(np.load("y.npy"), simulate(x, y, device="v100").result)
+    cli("sparse", "layer.npz:x", "layer.npz:weight", "--groups", 2, "--stride", "2,1", "--dilation", 2, "-o", "y.npy")
+    assert_same_bits(np.load("y.npy"), simulate_conv(x, y[:, :2, :2], groups=2, stride=(2, 1), dilation=2).result)
+
+
 def test_sweep_and_heat_map(cli):
     arguments = ("sparse", "--a-density", "1, 20%", "--b-density", "0.5,0", "--size", "64x32x40")
     reports = [run_point(Point(64, 32, 40, a, b)) for a in (1, 0.2) for b in (0.5, 0)]
@@ -57,7 +69,8 @@ def test_a_wrong_kernel_fails(cli):
 
 
 @pytest.mark.parametrize(
-    "source", [FILES, ("sparse", "--a-density", "0.3", "--size", "48", "--set", "skipped_issue=1")]
+    "source",
+    [FILES, ("sparse", "--a-density", "0.3", "--size", "48", "--set", "skipped_issue=1,omma_rows=32,tensor_units=2")],
 )
 def test_the_trace_accounts_for_every_slot_and_its_slices_nest(cli, source):
     data = cli(*source, "--trace", "t.json", "--trace-cycles", 20000, "--json").json
@@ -93,6 +106,13 @@ def test_the_trace_accounts_for_every_slot_and_its_slices_nest(cli, source):
         ("a.npy b.npy --kernel a.npy", "not UTF-8"),
         ("a.npy b.npy --config missing", "No such file"),
         ("a.npy b.npy --set banks=2", "Unknown parameter"),
+        ("a.npy b.npy --op conv3", "Unknown op"),
+        ("a.npy b.npy --prune 2:4", "needs --model"),
+        ("a.npy b.npy --entry gemm", "needs --kernel"),
+        ("--model net.py", "FILE.py:NAME"),
+        ("--model net.py:build", "No such file"),
+        ("--model net.py:build --size 8", "not a model"),
+        ("--a-density 1 -d v100", "needs two arrays"),
         ("--a-density 50", "from 0 to 1"),
         ("--a-density nan", "from 0 to 1"),
         ("--a-density half", "look like"),

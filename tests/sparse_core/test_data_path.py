@@ -54,6 +54,89 @@ def test_a_step_saves_quarters_of_a_and_halves_of_b(rows, columns, ommas):
         assert (run.ommas, run.skipped_ommas) == (ommas, 128 - ommas)
 
 
+@pytest.mark.parametrize(("height", "width"), [(4, 4), (4, 32), (8, 16), (16, 8), (32, 32)])
+def test_any_outer_product_makes_every_product_once(sparse, height, width):
+    a, b, config = sparse((32, 16), 0.6), sparse((16, 32), 0.4), f"omma_rows={height},omma_columns={width}"
+    ommas = (np.ceil(np.count_nonzero(a, 0) / height) * np.ceil(np.count_nonzero(b, 1) / width)).sum()
+    for kernel in (None, ONE_TILE):
+        run = simulate(a, b, kernel=kernel, config=config)
+        assert (run.ommas, run.ommas + run.skipped_ommas) == (ommas, 32 * 32 * 16 // (height * width))
+        assert_same_bits(run.result, in_order(a, b))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((2, 3, 33, 20), (2, 3, 20, 130)), ((2, 3, 5, 7), (3, 7, 4)), ((5, 7), (2, 1, 7, 4))]
+)
+@pytest.mark.parametrize("kernel", [None, f"loop; next.live %r0; exit %r0; {ONE_TILE}"], ids=["built-in", "given"])
+def test_a_batched_b_broadcasts_as_in_numpy(sparse, a, b, kernel):
+    a, b = sparse(a, 0.5), sparse(b, 0.5)
+    run = simulate(a, b, kernel=kernel, sample=4)
+    assert_same_bits(run.result, np.vectorize(in_order, signature="(m,k),(k,n)->(m,n)")(a, b))
+    assert (run.batches, run.b_density, run.correct) == (b[..., 0, 0].size, np.count_nonzero(b) / b.size, True)
+
+
+def test_batches_share_one_launch(sparse):
+    a, b = sparse((3, 40, 50), 0.5), sparse((3, 50, 140), 0.3)
+    alone = [simulate(x, y, config="sms=1") for x, y in zip(a, b, strict=True)]
+    queued, spread = simulate(a, b, config="sms=1"), simulate(a, b)
+    for key in ("cycles", "dense_cycles", "ommas", "skipped_ommas", "instructions", "blocks"):
+        assert getattr(queued, key) == sum(getattr(run, key) for run in alone)
+    assert queued.limits["dram"] == pytest.approx(sum(run.limits["dram"] for run in alone), abs=3)
+    assert spread.limits["sm"] == max(simulate(x, y).limits["sm"] for x, y in zip(a, b, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "geometry"),
+    [
+        ((2, 6, 9, 40), (4, 3, 3, 2), {"groups": 2, "stride": (1, 2), "padding": (2, 0), "dilation": (2, 3)}),
+        ((5, 12, 12), (10, 1, 3, 3), {"groups": 5, "padding": 1}),
+        ((2, 4, 70), (6, 2, 5), {"groups": 2, "stride": 3}),
+        ((1, 4, 5, 6, 7), (4, 2, 2, 3, 2), {"groups": 2, "padding": (1, 0, 1)}),
+    ],
+)
+def test_grouped_convolutions_are_torchs(sparse, x, weight, geometry):
+    x, weight = (torch.from_numpy(np.round(8 * sparse(shape, 0.5))) for shape in (x, weight))  # sums are then exact
+    run = simulate_conv(x, weight, **geometry, sample=4)
+    assert torch.equal(run.result, getattr(torch, f"conv{weight.ndim - 2}d")(x, weight, **geometry))
+    assert (run.batches, run.correct) == (geometry["groups"], True)
+
+
+@pytest.mark.parametrize(
+    "device", ["v100:dtype=fp16", "h100:dtype=e4m3", "a100:dtype=tf32,split_k=2", "n150:dtype=bf16"]
+)
+def test_a_device_rounds_stepped_blocks_and_the_others(sparse, device):
+    a, b = sparse((2, 130, 70), 0.5), sparse((2, 70, 140), 0.5)
+    run, wanted = simulate(a, b, device=device, sample=4), tw.matmul(a, b, device=device)
+    assert_same_bits(run.result, wanted)
+    assert run.correct
+    assert simulate(a, b).max_abs_error * 10 < run.max_abs_error <= np.abs(wanted - a.astype(float) @ b).max() + 1e-9
+
+
+def test_a_devices_unit_truncates_what_float32_keeps():
+    """Fasi et al. (2021): Volta drops terms of 2^-24 beside a 1, and Ampere keeps one more bit."""
+    a, b = [[2.0**-12] * 3 + [1]], [[2.0**-12]] * 2 + [[0], [1]]
+    results = [simulate(a, b, device=device).result.item() for device in (None, "v100", "a100")]
+    assert results == [1 + 2**-23, 1, 1 + 2**-23]
+
+
+def test_what_the_cast_makes_zero_is_skipped():
+    a = np.full((32, 16), 1e-9, np.float32)
+    assert [simulate(a, a.T, device=device).ommas for device in (None, "a100:dtype=bf16", "a100")] == [128, 128, 0]
+
+
+def test_a_device_does_not_hide_a_wrong_kernel(sparse):
+    a, b = sparse((32, 32), 1), sparse((32, 32), 1)
+    run = simulate(a, b, device="v100", kernel=ONE_TILE)
+    assert not run.correct
+    assert_same_bits(run.result, in_order(*(tw.cast(x, "fp16") for x in (a[:, :16], b[:16]))))
+
+
+@pytest.mark.parametrize("device", ["b200:dtype=mxfp8", "a100:dtype=int8", "a100:dtype=fp64", "a100:dtype=tf32x3"])
+def test_formats_that_the_core_cannot_hold(device):
+    with pytest.raises(tw.NotModelledError, match="plain floats"):
+        simulate([[1]], [[1]], device=device)
+
+
 def test_the_warp_bitmap_skips_whole_tiles():
     a, b = np.ones((32, 1600)), np.ones((1600, 32))
     a[:, 16:800], b[800:] = 0, 0
@@ -115,6 +198,11 @@ def test_convolution_pays_for_its_windows_but_stores_no_lowered_matrix(sparse):
         (lambda: simulate_conv(np.ones((2, 4, 4)), np.ones((1, 3, 2, 2))), "channels"),
         (lambda: simulate_conv(np.ones((2, 4, 4)), np.ones((1, 2, 5, 5))), "does not fit"),
         (lambda: simulate_conv(np.ones((2, 4, 4)), np.ones((1, 2, 2, 2)), stride=0), "stride"),
+        (lambda: simulate_conv(np.ones((2, 4, 4)), np.ones((3, 1, 2, 2)), groups=2), "groups=2"),
+        (lambda: simulate_conv(np.ones((2, 4, 4)), np.ones((1, 2, 2, 2)), stride=(1, 1, 1)), "2 axes"),
+        (lambda: simulate_conv(np.ones((2, 4, 4)), np.ones((1, 2, 2, 2)), dilation=4), "5x5 filter does not fit"),
+        (lambda: simulate(np.ones((2, 1, 1)), np.ones((3, 1, 1))), "broadcast"),
+        (lambda: simulate([[1e5]], [[1]], device="v100"), "too large for fp16"),
         (lambda: prune_2_4([[1, np.nan]]), "NaN"),
         (lambda: prune_2_4([[1, 2]]).matmul(np.ones((3, 1))), "2 rows"),
         (lambda: TwoFour(np.ones((1, 1, 2)), np.array([[0b0101]]), 4), "row 0, group 0"),

@@ -55,6 +55,10 @@ def test_gpgpusim_options(read, text):
     )
 
 
+def test_tensor_units_are_shared_out_among_the_schedulers(read):
+    assert read(TEXT + "-gpgpu_num_tensor_core_units 6").tensor_units == 3
+
+
 def test_absent_options_keep_their_defaults(read):
     assert read("-gpgpu_scheduler gto") == Config()
 
@@ -68,7 +72,8 @@ def test_absent_options_keep_their_defaults(read):
         ("-gpgpu_n_mem\n-gpgpu_n_clusters 2", "Line 23: expected an option and its value"),
         ("-gpgpu_clock_domains 0:0:0:0", "Line 23"),
         ("-gpgpu_tensor_core_avail 0", "not modelled"),
-        ("-gpgpu_num_tensor_core_units 4", "one for each scheduler"),
+        ("-gpgpu_num_int_units 4", "one for each scheduler"),
+        ("-gpgpu_num_tensor_core_units 3", "Each of 2 schedulers"),
         ("-gpgpu_pipeline_widths 2,0,2,2,2,2,0,2,2,2,5,2,1", "Value 13"),
         ("-gpgpu_operand_collector_num_units_sp 6", "Specialised"),
         ("-gpgpu_sub_core_model 1", "multiple of schedulers"),
@@ -91,3 +96,5 @@ def test_settings_as_text():
         Config().changed("buffer_bank=8")
     with pytest.raises(tw.DeviceError, match="buffer_queue: Expected a number from 1 to 64"):
         Config(buffer_queue=65)
+    with pytest.raises(tw.DeviceError, match="omma_rows: Expected one of 4, 8, 16, 32, not 12"):
+        Config(omma_rows=12)

@@ -44,6 +44,9 @@ def random_config(rng):
         omma_latency=pick(1, 4, 20),
         bomma_steps=pick(1, 2),
         skipped_issue=pick(False, False, True),
+        tensor_units=pick(1, 1, 2, 3),
+        omma_rows=pick(4, 8, 8, 16, 32),
+        omma_columns=pick(8, 16, 16, 32),
     )
 
 
@@ -79,6 +82,11 @@ def each(statement, config="", a=ONE, b=ONE, before=""):
         ("omma %r0, %r4, %r8, 0, 0, 0", "register_ports=1,collector_units=16", 3),  # one bank
         ("omma %r0, %r4, %r8, 0, 0, 0", "register_ports=1,sub_core=false", 1),  # three of all sixteen
         ("omma %r0, %r1, %r2, 0, 0, 0", "register_ports=1,collector_units=4", 2),  # one unit: read, then dispatch
+        ("omma %r0, %r1, %r2, 0, 0, 0", "omma_rows=32,omma_columns=32", 8),  # 1,024 products on 128 multipliers
+        ("omma %r0, %r1, %r2, 0, 0, 0", "omma_rows=32,omma_columns=32,tensor_units=4", 2),
+        ("omma %r0, %r1, %r2, 0, 0, 0", "omma_rows=4,omma_columns=4,tensor_units=4", 1),  # one issue slot a cycle
+        ("hmma.f16 %r{}, %r1, %r2", "", 4),
+        ("hmma.f16 %r{}, %r1, %r2", "tensor_units=2", 2),
     ],
 )
 def test_rates(statement, config, cycles):

@@ -5,8 +5,10 @@ No such chip exists. The model is held to the paper's own simulation, and its de
 
 from tiletwin.sparse_core._config import Config
 from tiletwin.sparse_core._gpgpusim import read_gpgpusim
-from tiletwin.sparse_core._isa import Kernel, parse
+from tiletwin.sparse_core._isa import Kernel
 from tiletwin.sparse_core._lowering import lower
+from tiletwin.sparse_core._model import ModelSimulation, SimulatedLayer, simulate_model
+from tiletwin.sparse_core._parser import parse
 from tiletwin.sparse_core._simulate import Report, Simulation, simulate, simulate_conv
 from tiletwin.sparse_core._sweep import Point, run_point, sweep
 from tiletwin.sparse_core._two_four import TwoFour, prune_2_4
@@ -14,8 +16,10 @@ from tiletwin.sparse_core._two_four import TwoFour, prune_2_4
 __all__ = [
     "Config",
     "Kernel",
+    "ModelSimulation",
     "Point",
     "Report",
+    "SimulatedLayer",
     "Simulation",
     "TwoFour",
     "lower",
@@ -25,5 +29,6 @@ __all__ = [
     "run_point",
     "simulate",
     "simulate_conv",
+    "simulate_model",
     "sweep",
 ]

@@ -8,39 +8,50 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._parallel import ceil_div
 from tiletwin.sparse_core._config import Config
-from tiletwin.sparse_core._isa import REGISTERS, Action, Instruction, Kernel, Pipe
+from tiletwin.sparse_core._isa import PREDICATES, REGISTERS, Action, Instruction, Kernel, Pipe
 from tiletwin.sparse_core._shapes import LANES
 
 _PASSES_PER_WMMA, _HMMAS_PER_WMMA = 32, 16
 BANK_BYTES = 4
 
+ALWAYS = PREDICATES * LANES
+"""The place of a true value after the predicates' lanes, which stands in for a guard that is absent."""
+
 ROW = np.dtype(
     [
-        ("action", np.int64),
-        ("operands", np.int64, 6),
-        ("guards", np.int64),
-        ("guard_predicates", np.int64, 2),
-        ("guard_lanes", np.int64, 2),
-        ("unit", np.int64),
-        ("latency", np.int64),
-        ("interval", np.int64),
-        ("reads", np.int64),
-        ("sources", np.int64, 4),
-        ("destination", np.int64),  # -1 if it writes to no register bank
-        ("written", np.int64),  # this and the next two are masks of registers
-        ("guarding", np.int64),
+        ("written", np.int64),  # this and the next are masks of registers
         ("touched", np.int64),
-    ]
+        ("operands", np.uint32, 6),
+        ("latency", np.int32),
+        ("interval", np.int32),
+        ("guards", np.uint16, 2),  # places among the predicates' lanes
+        ("sources", np.uint8, 4),
+        ("guarding", np.uint8),  # a mask of predicates
+        ("action", np.int8),
+        ("unit", np.int8),
+        ("reads", np.int8),
+        ("destination", np.int8),  # -1 if it writes to no register bank
+    ],
+    align=True,
 )
 """One instruction of a kernel."""
 
-EVENT = np.dtype([("pc", np.int32), ("tile", np.int32), ("waits", np.int64), ("work", np.int64)])
+EVENT = np.dtype(
+    [("pc", np.uint32), ("work", np.uint32), ("tile", np.uint16), ("guards", np.uint8), ("skipped", np.uint8)]
+)
 """One instruction that a warp must issue.
 
-`waits` masks the registers that must have no write pending. `work` is the bytes of a load, the bitmap of the output
-rows that an OHMMA touches, or SKIPPED.
+`work` is the bytes of a load, or the bitmap of the output rows that an OHMMA touches. `guards` masks the predicates
+that must have no write pending, as must its own registers unless it is `skipped`.
 """
-SKIPPED = -1
+
+
+class Traces(NamedTuple):
+    """What the warps of one block issue."""
+
+    events: Array
+    spans: Array
+    """Where each warp's events start and end, (warps, 2)."""
 
 
 class Stall(IntEnum):
@@ -79,27 +90,36 @@ def _timing(instruction: Instruction, config: Config) -> tuple[int, int]:
         }[opcode.unit]
     # Every kind of tensor core has the same multipliers, so one rate serves them all.
     interval = ceil_div(opcode.passes * config.wmma_interval, _PASSES_PER_WMMA)
-    if opcode.action in (Action.OMMA, Action.BOMMA):
+    if opcode.action == Action.OMMA:
+        whole = ceil_div(config.omma_passes * config.wmma_interval, _PASSES_PER_WMMA)
+        return config.omma_latency + whole - interval, whole
+    if opcode.action == Action.BOMMA:
         return config.omma_latency, interval
     return max(interval, ceil_div(config.wmma_latency, _HMMAS_PER_WMMA)), interval
 
 
+def _row(instruction: Instruction, config: Config) -> tuple[object, ...]:
+    sources, written = sorted(set(instruction.registers("r"))), instruction.registers("w")
+    guards = [predicate * LANES + lane for predicate, lane in instruction.guards]
+    return (
+        _mask(written),
+        _mask(sources + written),
+        [*instruction.operands, *[0] * 6][:6],
+        *_timing(instruction, config),
+        [*guards, ALWAYS, ALWAYS][:2],
+        [*sources, *[0] * 4][:4],
+        _mask([predicate for predicate, _ in instruction.guards]),
+        instruction.opcode.action,
+        instruction.opcode.unit,
+        len(sources),
+        written[0] if written and written[0] < REGISTERS else -1,
+    )
+
+
 def assemble(kernel: Kernel, config: Config) -> Array:
     """A lowered kernel as an array of ROW."""
-    table = np.zeros(len(kernel.instructions), ROW)
-    for row, instruction in zip(table, kernel.instructions, strict=True):
-        sources, written = sorted(set(instruction.registers("r"))), instruction.registers("w")
-        row["action"], row["unit"] = instruction.opcode.action, instruction.opcode.unit
-        row["operands"][: len(instruction.operands)] = instruction.operands
-        row["guards"] = len(instruction.guards)
-        for place, (predicate, lane) in enumerate(instruction.guards):
-            row["guard_predicates"][place], row["guard_lanes"][place] = predicate, lane
-        row["latency"], row["interval"] = _timing(instruction, config)
-        row["reads"], row["sources"][: len(sources)] = len(sources), sources
-        row["destination"] = written[0] if written and written[0] < REGISTERS else -1
-        row["written"], row["touched"] = _mask(written), _mask(sources + written)
-        row["guarding"] = _mask([REGISTERS + predicate for predicate, _ in instruction.guards])
-    return table
+    rows = {instruction: _row(instruction, config) for instruction in set(kernel.instructions)}
+    return np.array([rows[instruction] for instruction in kernel.instructions], ROW)
 
 
 def buffer_bank_of_rows(config: Config) -> list[int]:

@@ -4,12 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tiletwin._arrays import Array, padded
+from tiletwin._arrays import Array
+from tiletwin._parallel import ceil_div
+from tiletwin.sparse_core._jit import at, compiled_in_place
 from tiletwin.sparse_core._shapes import BITMAP_BYTES, LANES, STEPS, VALUE_BYTES
 
 
 class Encoded(NamedTuple):
-    """An operand in strips of 32 rows of A, or columns of B. A tile is 16 steps of a strip along K."""
+    """An operand in strips of 32 rows of A, or columns of B, batch after batch.
+
+    A tile is 16 steps of a strip along K.
+    """
 
     live: Array
     """The warp bitmap, (strips, tiles): whether the tile holds any non-zero."""
@@ -50,9 +55,23 @@ def from_parts(bitmaps: Array, values: Array) -> Encoded:
     return Encoded(np.asarray(bitmaps.any(-1)), bitmaps, count_before(bitmaps), values)
 
 
+@compiled_in_place
+def _pack(x: Array, bitmaps: Array, values: Array) -> int:
+    total = 0
+    for batch, strip, step in np.ndindex(*bitmaps.shape[:2], x.shape[2]):
+        bits = 0
+        for lane in range(min(LANES, x.shape[1] - strip * LANES)):
+            value = values[at(total)] = x[at(batch), at(strip * LANES + lane), at(step)]
+            bits |= (value != 0) << lane
+            total += value != 0
+        bitmaps[batch, strip, step] = bits
+    return total
+
+
 def encode(x: Array) -> Encoded:
-    """Encode float32 A, or B transposed. Edges are filled with zeros, and -0.0 is a zero."""
-    x = padded(padded(x, 0, LANES), 1, STEPS)
-    steps = np.ascontiguousarray(x.reshape(len(x) // LANES, LANES, -1).transpose(0, 2, 1))
-    mask = steps != 0
-    return from_parts(pack_bits(mask).reshape(len(steps), -1, STEPS), np.compress(mask.ravel(), steps))
+    """Encode float32 A (batches, m, k), or B transposed. Edges are filled with zeros, and -0.0 is a zero."""
+    batches, rows, k = x.shape
+    bitmaps = np.zeros((batches, ceil_div(rows, LANES), ceil_div(k, STEPS) * STEPS), np.uint32)
+    values = np.empty(x.size, np.float32)
+    total = _pack(x, bitmaps, values)
+    return from_parts(bitmaps.reshape(-1, ceil_div(k, STEPS), STEPS), values[:total])

@@ -2,15 +2,17 @@
 
 import heapq
 import math
-from collections.abc import Iterable
 
+from tiletwin._arrays import Array
 from tiletwin._parallel import ceil_div
 from tiletwin.sparse_core._config import Config
+from tiletwin.sparse_core._jit import compiled
 from tiletwin.sparse_core._shapes import SUM_BYTES
 from tiletwin.sparse_core._workload import Workload
 
 
-def makespan(block_cycles: Iterable[float], sms: int) -> float:
+@compiled
+def makespan(block_cycles: Array, sms: int) -> float:
     """Each block in turn goes to the SM that is free first."""
     free_at = [0.0] * sms
     for cycles in block_cycles:
@@ -23,13 +25,15 @@ def memory_cycles(
 ) -> dict[str, int]:
     """The time that L2 and DRAM need for their bytes alone.
 
-    A and B have `streamed` bytes as blocks read them from L2, and `stored` bytes in DRAM. If either fits in L2, both
-    leave DRAM once. Otherwise the blocks that run together form a square, and each square reads its panels anew.
+    A and B have `streamed` bytes as blocks read them from L2, and `stored` bytes in DRAM. If either fits in L2, a batch
+    at a time, both leave DRAM once. Otherwise the blocks that run together form a square, and each square reads
+    its panels anew.
     """
     rows, columns = workload.grid
     side = math.sqrt(config.sms)
-    reads = (1.0, 1.0) if min(stored) <= config.l2_bytes else (max(1, columns / side), max(1, rows / side))
-    result = workload.m * workload.n * SUM_BYTES
+    fits = min(stored) <= config.l2_bytes * workload.batches
+    reads = (1.0, 1.0) if fits else (max(1, columns / side), max(1, rows / side))
+    result = workload.batches * workload.m * workload.n * SUM_BYTES
     l2 = streamed[0] * columns + streamed[1] * rows + result
     dram = stored[0] * reads[0] + stored[1] * reads[1] + result
     return {"l2": ceil_div(round(l2), config.l2_bandwidth), "dram": ceil_div(round(dram), config.dram_bandwidth)}

@@ -7,9 +7,9 @@ from typing import Any
 from tiletwin._devices.settings import Reader, flag, integer, one_of, parse_list
 from tiletwin._errors import DeviceError, unknown
 from tiletwin._records import Record
-from tiletwin.sparse_core._shapes import BITMAP_BYTES, BLOCK_SIDE, LANES, STEPS, VALUE_BYTES
+from tiletwin.sparse_core._shapes import BITMAP_BYTES, BLOCK_SIDE, LANES, MULTIPLIERS, OMMA_SIDES, STEPS, VALUE_BYTES
 
-MOST_SCHEDULERS = 8
+MOST_SCHEDULERS = MOST_TENSOR_UNITS = 8
 MOST_SLOTS = 64
 """The limit on collector units, register banks and the depth of the buffer's queue."""
 _STAGE_BYTES = 2 * BLOCK_SIDE * STEPS * (LANES * VALUE_BYTES + BITMAP_BYTES)
@@ -30,6 +30,12 @@ def read_named(name: str, read: Reader, value: object) -> Any:
         return read(value)
     except DeviceError as error:
         raise DeviceError(f"{name}: {error}") from None
+
+
+def _side(value: object) -> int:
+    if (number := integer(value)) not in OMMA_SIDES:
+        raise DeviceError(f"Expected one of {', '.join(map(str, OMMA_SIDES))}, not {number}.")
+    return number
 
 
 def _parameter(default: object, read: Reader) -> Any:
@@ -76,6 +82,12 @@ class Config(Record):
     l2_bandwidth: int = _number(2048, 1 << 30)
     dram_bandwidth: int = _number(769, 1 << 30)
 
+    # The paper's design. Each scheduler has `tensor_units` of 128 multipliers, and an OHMMA multiplies `omma_rows`
+    # values of A by `omma_columns` of B.
+    tensor_units: int = _number(1, MOST_TENSOR_UNITS)
+    omma_rows: int = _parameter(8, _side)
+    omma_columns: int = _parameter(16, _side)
+
     # Fitted to the paper's simulation.
     buffer_banks: int = _number(6, 32)
     buffer_queue: int = _number(32, MOST_SLOTS)
@@ -105,6 +117,11 @@ class Config(Record):
     def staged_tiles(self) -> int:
         """How many tiles of K fit in shared memory, which limits how far a warp can lead the others of its block."""
         return self.shared_bytes // _STAGE_BYTES
+
+    @property
+    def omma_passes(self) -> int:
+        """How often an OHMMA uses its unit's multipliers. One that needs fewer leaves the others idle."""
+        return max(1, self.omma_rows * self.omma_columns // MULTIPLIERS)
 
     def changed(self, settings: str) -> "Config":
         """A copy with settings such as `buffer_banks=8,policy=lrr`."""

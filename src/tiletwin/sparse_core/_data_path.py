@@ -3,83 +3,81 @@
 import numpy as np
 
 from tiletwin._arrays import Array
-from tiletwin.sparse_core._assembly import SKIPPED
+from tiletwin.sparse_core._assembly import ALWAYS
 from tiletwin.sparse_core._bitmaps import Encoded
-from tiletwin.sparse_core._isa import PREDICATES, REGISTERS, Action, Pipe
-from tiletwin.sparse_core._jit import compiled, compiled_in_place, lowest_bit, popcount
-from tiletwin.sparse_core._shapes import BITMAP_BYTES, LANES, OMMA_COLUMNS, OMMA_ROWS, STEPS, VALUE_BYTES
+from tiletwin.sparse_core._isa import REGISTERS, Action, Pipe
+from tiletwin.sparse_core._jit import at, compiled, compiled_in_place, lowest_bit, popcount, signed
+from tiletwin.sparse_core._shapes import BITMAP_BYTES, LANES, OMMA_SIDES, STEPS, VALUE_BYTES
 
+_MOST_GROUPS = LANES // min(OMMA_SIDES)
 ENDLESS = -1
 
 
 @compiled_in_place
-def _load_values(operand: Encoded, strip: int, tile: int, fragment: Array) -> int:
-    """Condense a tile: each step's non-zeros go to its first lanes. Returns the bytes read."""
-    position = start = operand.starts[strip, tile]
+def _tile_bytes(operand: Encoded, strip: int, tile: int) -> int:
+    count = 0
+    for step in range(STEPS):
+        count += popcount(signed(operand.bitmaps[at(strip), at(tile), step]))
+    return count * VALUE_BYTES
+
+
+@compiled_in_place
+def _condense(operand: Encoded, strip: int, tile: int, fragment: Array) -> None:
+    """Each step's non-zeros go to its first lanes."""
+    position = operand.starts[strip, tile]
     for step in range(STEPS):
         count = popcount(operand.bitmaps[strip, tile, step])
         for lane in range(count):
             fragment[step, lane] = operand.values[position + lane]
         position += count
-    return int(position - start) * VALUE_BYTES
 
 
 @compiled_in_place
-def _bomma(rows: int, columns: int, product: Array) -> None:
-    """The one-bit outer product. Lane i gets row i of the product's bitmap."""
-    for row in range(LANES):
-        product[row] = columns if rows >> row & 1 else 0
-
-
-@compiled_in_place
-def _ones(bits: int, first: int, count: int) -> int:
-    """Keep `count` of the ones in `bits`, after passing over the lowest `first`."""
-    for _ in range(first):
-        bits &= bits - 1
-    rest = bits
+def _without_lowest(bits: int, count: int) -> int:
+    """`bits` after its lowest `count` ones are cleared."""
+    if popcount(bits) <= count:
+        return 0
     for _ in range(count):
-        rest &= rest - 1
-    return bits ^ rest
+        bits &= bits - 1
+    return bits
 
 
 @compiled_in_place
-def _merge(rows: int, columns: int, a: Array, b: Array, spread: Array, sums: Array) -> None:
-    """Add the outer product of condensed values to the sums at the bitmaps' rows and columns.
+def _outline(rows: int, columns: int, height: int, outlines: Array, register: int) -> None:
+    """Keep a product bitmap's rows in groups, and then its columns, for the OHMMAs that share it."""
+    for group in range(_MOST_GROUPS):
+        outlines[at(register), group] = 0
+    group = 0
+    while rows:
+        rest = _without_lowest(rows, height)
+        outlines[at(register), at(group)] = rows ^ rest
+        rows, group = rest, group + 1
+    outlines[at(register), _MOST_GROUPS] = columns
 
-    B's values are scattered to their columns once. Then each row of sums is gathered, added to and put back.
-    """
+
+@compiled_in_place
+def _scatter(bits: int, values: Array, first: int, spread: Array) -> None:
+    """Put the values from `first` on at the places of the ones in `bits`, and zeros between them."""
     for column in range(LANES):
         spread[column] = 0
-    for lane in range(popcount(columns)):
-        spread[lowest_bit(columns)] = b[lane]
-        columns &= columns - 1
+    for lane in range(popcount(bits)):
+        spread[at(lowest_bit(bits))] = values[at(first + lane)]
+        bits &= bits - 1
+
+
+@compiled_in_place
+def _add_rows(rows: int, values: Array, first: int, spread: Array, sums: Array) -> None:
+    """Each row of sums in the bitmap is gathered, has its own value times `spread` added, and is put back."""
     for lane in range(popcount(rows)):
-        row, value = lowest_bit(rows), a[lane]
-        for column in range(sums.shape[1]):
-            sums[row, column] += value * spread[column]
+        row, value = at(lowest_bit(rows)), values[at(first + lane)]
+        for column in range(len(spread)):
+            sums[row, at(column)] += value * spread[at(column)]
         rows &= rows - 1
 
 
 @compiled_in_place
-def _omma(a: Array, b: Array, product: Array, first_a: int, first_b: int, spread: Array, sums: Array) -> int:
-    """Multiply 8 condensed values of A by 16 of B, and merge them where the product's bitmap says.
-
-    Returns the bitmap of the rows that it touches.
-    """
-    rows = columns = 0
-    for row in range(len(product)):  # with a constant length, LLVM would unroll this and not vectorise it
-        rows |= (product[row] != 0) << row
-        columns |= product[row]
-    rows, columns = _ones(rows, first_a, OMMA_ROWS), _ones(columns, first_b, OMMA_COLUMNS)
-    if not columns:
-        return 0
-    _merge(rows, columns, a[first_a:], b[first_b:], spread, sums)
-    return rows
-
-
-@compiled_in_place
 def _integer(action: int, lane: np.uint32, constant: int) -> int:
-    x = int(np.int64(lane))  # Numba would join signed and unsigned results as a float, which does not wrap
+    x = int(signed(lane))
     if action == Action.ADD:
         return x + constant
     if action == Action.AND:
@@ -98,40 +96,81 @@ def _load_bitmaps(a: Encoded, b: Encoded, strips: tuple[int, int], tile: int, la
 
 @compiled
 def run_warp(
-    table: Array, a: Encoded, b: Encoded, strips: tuple[int, int], keep_skipped: bool, sums: Array, trace: Array
+    table: Array,
+    a: Encoded,
+    b: Encoded,
+    strips: tuple[int, int],
+    omma_shape: tuple[int, int],
+    keep_skipped: bool,
+    sums: Array,
+    trace: Array,
 ) -> int:
-    """Add the product of two strips to `sums` (32, 32), and fill `trace`.
+    """Fill `trace`, and add the product of two strips to `sums` (32, 32), unless that is empty.
 
     Returns the number of events, or ENDLESS if the kernel's loop outlasts the tiles of K.
     """
-    registers, predicates = np.zeros((REGISTERS, LANES), np.uint32), np.zeros((PREDICATES, LANES), np.bool_)
-    floats = registers.view(np.float32)
-    fragments, spread = np.zeros((REGISTERS, STEPS, LANES), np.float32), np.zeros(LANES, np.float32)
-    (a_strip, b_strip), tiles = strips, a.live.shape[1]
-    start, found, loaded, events, waits = 0, -1, 0, 0, 0
+    registers, predicates = np.zeros((REGISTERS, LANES), np.uint32), np.zeros(ALWAYS + 1, np.bool_)
+    fragments, spread = np.zeros((REGISTERS * bool(len(sums)), STEPS, LANES), np.float32), np.zeros(LANES, np.float32)
+    outlines = np.zeros((REGISTERS, _MOST_GROUPS + 1), np.uint32)
+    predicates[ALWAYS] = True
+    state = registers, registers.view(np.float32), predicates, fragments, spread, outlines
+    return _interpret(table, a, b, strips, omma_shape, keep_skipped, sums, trace, state)
+
+
+@compiled_in_place
+def _interpret(
+    table: Array,
+    a: Encoded,
+    b: Encoded,
+    strips: tuple[int, int],
+    omma_shape: tuple[int, int],
+    keep_skipped: bool,
+    sums: Array,
+    trace: Array,
+    state: tuple[Array, Array, Array, Array, Array, Array],
+) -> int:
+    registers, floats, predicates, fragments, spread, outlines = state
+    (a_strip, b_strip), (height, width), tiles = strips, omma_shape, a.live.shape[1]
+    start, found, loaded, events, guards = 0, -1, 0, 0, 0
+    outlined = 0  # a mask of the registers whose outlines are current
     for _ in range(tiles + 1):
         for pc in range(start, len(table)):
-            row = table[pc]
-            action, operands = row["action"], row["operands"]
-            d, x, y = operands[0], operands[1], operands[2]
-            enabled, work = True, 0
-            for guard in range(row["guards"]):
-                enabled &= predicates[row["guard_predicates"][guard], row["guard_lanes"][guard]]
+            row = table[at(pc)]
+            enabled = predicates[row.guards[0]] & predicates[row.guards[1]]
             # Even a skip that takes no issue slot needs its predicates, so the next instruction waits for them.
-            waits |= row["guarding"]
+            guards |= row.guarding
+            if not (enabled | keep_skipped):
+                continue
+            action, operands, work = row.action, row.operands, 0
+            d, x, y = signed(operands[0]), signed(operands[1]), signed(operands[2])
+            outlined &= ~row.written
 
             if not enabled:
-                if not keep_skipped:
-                    continue
-                work = SKIPPED
+                pass
             elif action == Action.OMMA:
-                step, first_a, first_b = operands[3], operands[4] * OMMA_ROWS, operands[5] * OMMA_COLUMNS
-                work = _omma(fragments[d, step], fragments[x, step], registers[y], first_a, first_b, spread, sums)
-            elif action == Action.BOMMA:
-                last = y + popcount(row["written"]) - 1
+                if not outlined >> y & 1:
+                    rows = columns = 0
+                    for lane in range(LANES):
+                        rows |= (registers[y, lane] != 0) << lane
+                        columns |= registers[y, lane]
+                    _outline(rows, columns, height, outlines, y)
+                    outlined |= 1 << y
+                step, group, first = operands[3], signed(operands[4]), signed(operands[5]) * width
+                columns = signed(outlines[y, _MOST_GROUPS])
+                work = signed(outlines[y, group]) * (popcount(columns) > first)
+                if len(sums):
+                    columns = _without_lowest(columns, first)
+                    _scatter(columns ^ _without_lowest(columns, width), fragments[x, step], first, spread)
+                    _add_rows(work, fragments[d, step], group * height, spread, sums)
+            elif action == Action.BOMMA:  # lane i gets row i of the product's bitmap
+                last = y + popcount(row.written) - 1
                 pairs = (registers[x, y], registers[x, STEPS + y]), (registers[x, last], registers[x, STEPS + last])
                 for part in range(last - y + 1):
-                    _bomma(pairs[part][0], pairs[part][1], registers[d + part])
+                    rows, columns = signed(pairs[part][0]), signed(pairs[part][1])
+                    for lane in range(registers.shape[1]):
+                        registers[at(d + part), at(lane)] = columns * (rows >> lane & 1)
+                    _outline(rows * (columns != 0), columns * (rows != 0), height, outlines, d + part)
+                outlined |= row.written
             elif action == Action.LOOP:
                 start = pc + 1
                 continue
@@ -142,34 +181,34 @@ def run_warp(
                         break
                     found += 1
                 registers[d] = found
-            elif row["unit"] == Pipe.SHARED:
-                tile = registers[x, 0]
+            elif row.unit == Pipe.SHARED:
+                tile = signed(registers[x, 0])
                 loaded = min(tile, tiles - 1)
                 if tile >= tiles:  # a prefetch past the end reads nothing
                     registers[d] = 0
                 elif action == Action.LOAD_BITMAPS:
                     work = _load_bitmaps(a, b, strips, tile, registers[d])
-                elif action == Action.LOAD_A:
-                    work = _load_values(a, a_strip, tile, fragments[d])
-                elif action == Action.LOAD_B:
-                    work = _load_values(b, b_strip, tile, fragments[d])
-                else:
+                elif action == Action.LOAD:
                     work = y
+                else:
+                    operand, strip = (a, a_strip) if action == Action.LOAD_A else (b, b_strip)
+                    work = _tile_bytes(operand, strip, tile)
+                    if len(sums):
+                        _condense(operand, strip, tile, fragments[d])
             elif action == Action.COMPARE:
                 for lane in range(LANES):
-                    predicates[d, lane] = registers[x, lane] > y
+                    predicates[d * LANES + lane] = registers[x, lane] > y
             elif action == Action.MULTIPLY_ADD:
                 for lane in range(LANES):
                     floats[d, lane] = floats[x, lane] * floats[y, lane] + floats[operands[3], lane]
-            elif row["unit"] == Pipe.INT and action != Action.EXIT:
+            elif row.unit == Pipe.INT and action != Action.EXIT:
                 for lane in range(LANES):
                     registers[d, lane] = _integer(action, registers[x, lane], y)
 
-            event = trace[events]
-            event["pc"], event["tile"], event["work"] = pc, loaded, work
-            event["waits"] = (waits | row["touched"]) if enabled else waits
-            events, waits = events + 1, 0
-            if enabled and action == Action.EXIT and registers[d, 0] >= tiles:
+            event = trace[at(events)]
+            event.pc, event.work, event.tile, event.guards, event.skipped = pc, work, loaded, guards, not enabled
+            events, guards = events + 1, 0
+            if action == Action.EXIT and enabled and registers[d, 0] >= tiles:
                 return events
         if not start:
             return events
@@ -177,14 +216,26 @@ def run_warp(
 
 
 @compiled
-def multiply_strips(a: Encoded, b: Encoded, strips: tuple[int, int], sums: Array) -> None:
-    """The sums of the built-in kernel, for a warp that is not timed: whole steps, with no instructions to decode."""
-    (a_strip, b_strip), spread = strips, np.zeros(LANES, np.float32)
+def multiply_strips(a: Encoded, b: Encoded, a_strips: tuple[int, int], b_strips: tuple[int, int], sums: Array) -> None:
+    """The built-in kernel's sums for a block's ranges of strips: whole steps, with no instructions to decode."""
+    spread = np.zeros((STEPS, sums.shape[1]), np.float32)
+    _multiply_strips(a, b, a_strips, b_strips, sums, spread)
+
+
+@compiled_in_place
+def _multiply_strips(
+    a: Encoded, b: Encoded, a_strips: tuple[int, int], b_strips: tuple[int, int], sums: Array, spread: Array
+) -> None:
     for tile in range(a.live.shape[1]):
-        if not (a.live[a_strip, tile] and b.live[b_strip, tile]):
-            continue
-        a_next, b_next = a.starts[a_strip, tile], b.starts[b_strip, tile]
-        for step in range(STEPS):
-            rows, columns = a.bitmaps[a_strip, tile, step], b.bitmaps[b_strip, tile, step]
-            _merge(rows, columns, a.values[a_next:], b.values[b_next:], spread, sums)
-            a_next, b_next = a_next + popcount(rows), b_next + popcount(columns)
+        for place, strip in enumerate(range(*b_strips)):
+            position = b.starts[strip, tile]
+            for step in range(STEPS):
+                columns = signed(b.bitmaps[strip, tile, step])
+                _scatter(columns, b.values, position, spread[step, place * LANES :])
+                position += popcount(columns)
+        for place, strip in enumerate(range(*a_strips)):
+            position = a.starts[strip, tile]
+            for step in range(STEPS):
+                rows = signed(a.bitmaps[strip, tile, step])
+                _add_rows(rows, a.values, position, spread[step], sums[place * LANES :])
+                position += popcount(rows)

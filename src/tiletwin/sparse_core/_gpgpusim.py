@@ -36,7 +36,7 @@ _DIRECT = {
 _SPECIALISED = "gpgpu_enable_specialized_operand_collector"
 _ONLY_MODELLED = {"gpgpu_tensor_core_avail": 1, _SPECIALISED: 0, "gpgpu_max_insn_issue_per_warp": 1}
 _PORT_PLACES = 0, 2, 4, 5, 7, 9, 11, 12  # the issue and dispatch ports of the FP32, integer, memory and tensor units
-_ONE_PER_SCHEDULER = ("gpgpu_num_tensor_core_units", "gpgpu_num_int_units", "gpgpu_num_sp_units")
+_ONE_PER_SCHEDULER = ("gpgpu_num_int_units", "gpgpu_num_sp_units")
 _SECTOR_BYTES = 32
 
 _OPTION = re.compile(r'-([\w:]+)\s+("[^"]*"|(?!-[A-Za-z])\S+(?:(?<=[,:])[ \t]+\S+)*)')
@@ -109,12 +109,23 @@ def _require_modelled(options: _Options) -> None:
             )
 
 
+def _tensor_units(options: _Options) -> int:
+    """The file counts those of the whole SM."""
+    schedulers = options.number("gpgpu_num_sched_per_core", Config().schedulers)
+    units = options.number("gpgpu_num_tensor_core_units", schedulers, least=0)
+    if not units or units % schedulers:
+        raise NotModelledError(
+            f"-gpgpu_num_tensor_core_units {units} is not modelled. Each of {schedulers} schedulers needs as many."
+        )
+    return units // schedulers
+
+
 def _config(options: _Options) -> Config:
     if not any(name in options for name, _ in _DIRECT.values()):
         raise DeviceError("It sets none of GPGPU-Sim's pipeline options, such as -gpgpu_num_sched_per_core.")
     _require_modelled(options)
     readers = {item.name: item.metadata["read"] for item in dataclasses.fields(Config)}
-    settings: dict[str, Any] = _chip(options)
+    settings: dict[str, Any] = _chip(options) | {"tensor_units": _tensor_units(options)}
     for key, (name, place) in _DIRECT.items():
         if name in options:
             settings[key] = options.read(name, place, readers[key])

@@ -1,5 +1,7 @@
 """Bitmap im2col: a convolution's A operand, cut straight from the encoded feature map."""
 
+import math
+
 import numpy as np
 
 from tiletwin._arrays import Array, padded
@@ -50,24 +52,30 @@ def _runs(corners: Array, stride: int) -> Array:
     return runs
 
 
-def im2col(x: Array, filter_shape: tuple[int, int], stride: int) -> tuple[Encoded, int]:
-    """Lower padded float32 `x` (n, c, h, w) to pixels by (channel, filter row, filter column).
+def im2col(
+    x: Array, groups: int, filter_shape: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...]
+) -> tuple[Encoded, int]:
+    """Lower each group of padded float32 `x` (images, channels, ...) to pixels by (channel, place in the filter).
 
     Also returns the mean number of windows that make up a strip, rounded up.
     """
-    images, channels, height, width = x.shape
-    rows, columns = filter_shape
     mask = x.ravel() != 0
     words = np.append(pack_bits(padded(mask, 0, LANES)), np.uint32(0))  # a window always reads two words
     values = np.compress(mask, x)
 
-    image, top, left = np.ogrid[:images, : height - rows + 1 : stride, : width - columns + 1 : stride]
-    runs = _runs((image * channels * height + top) * width + left, stride)
-    channel, row, column = np.ogrid[:channels, :rows, :columns]
-    taps = ((channel * height + row) * width + column).ravel()
+    def offsets(places: list[range]) -> Array:
+        return np.asarray(np.ravel_multi_index(np.ix_(*places), x.shape))
+
+    channels, axes = x.shape[1] // groups, list(zip(x.shape[2:], filter_shape, strides, dilations, strict=True))
+    corners = [range(0, length - (size - 1) * dilation, stride) for length, size, stride, dilation in axes]
+    runs = _runs(offsets([range(len(x)), range(1), *corners]), strides[-1])
+    within = [range(0, size * dilation, dilation) for _, size, _, dilation in axes]
+    taps = offsets([range(1), range(channels), *within]).ravel()
+    windows = ceil_div(int(np.count_nonzero(runs[..., 1])), len(runs))
+    group_starts = np.arange(groups) * channels * math.prod(x.shape[2:])
+    runs = np.concatenate([runs + np.array([start, 0]) for start in group_starts])
 
     bitmaps = np.zeros((len(runs), ceil_div(len(taps), STEPS) * STEPS), np.uint32)
-    packed = np.empty(min(values.size * rows * columns, bitmaps.size * LANES), np.float32)
-    total = _cut(words, count_before(words[:, None]), values, runs, taps, stride, bitmaps, packed)
-    windows = ceil_div(int(np.count_nonzero(runs[..., 1])), len(runs))
+    packed = np.empty(min(values.size * math.prod(filter_shape), bitmaps.size * LANES), np.float32)
+    total = _cut(words, count_before(words[:, None]), values, runs, taps, strides[-1], bitmaps, packed)
     return from_parts(bitmaps.reshape(len(runs), -1, STEPS), packed[:total]), windows

@@ -1,16 +1,15 @@
-"""The instruction set, with its parser and printer."""
+"""The instruction set, and how it is printed."""
 
-import re
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from tiletwin._errors import InputError, unknown
-from tiletwin.sparse_core._shapes import LANES, OMMA_COLUMNS, OMMA_ROWS, STEPS
+from tiletwin.sparse_core._shapes import LANES, OMMA_SIDES, STEPS
 
 REGISTERS, PREDICATES = 48, 8
 """Together they fit the scoreboard's 64-bit mask."""
 MOST_INSTRUCTIONS = 4096
+KEPT_BY_MMA = range(39, REGISTERS)
 
 
 class Pipe(IntEnum):
@@ -63,7 +62,8 @@ def _number(limit: int) -> OperandForm:
 _SOURCE, _ADDRESS = OperandForm("%r{}", REGISTERS, "r"), OperandForm("[%r{}]", REGISTERS, "r")
 _PREDICATE, _WORD = OperandForm("%p{}", PREDICATES, "w"), _number(2**32)
 _SUMS = _result(role="rw")
-_OMMA_PLACE = _number(STEPS), _number(LANES // OMMA_ROWS), _number(LANES // OMMA_COLUMNS)
+_GROUP = _number(LANES // min(OMMA_SIDES))
+_OMMA_PLACE = _number(STEPS), _GROUP, _GROUP
 
 
 class Opcode(NamedTuple):
@@ -134,58 +134,10 @@ class Kernel:
     """What each warp runs. `str` gives text that `parse` reads back."""
 
     instructions: tuple[Instruction, ...]
+    is_ptx: bool = field(default=False, compare=False)
+    """Whether all its multiplications were read from PTX, so that it is timed but computes no values."""
+    left_out: tuple[str, ...] = field(default=(), compare=False)
+    """The mnemonics in a PTX module's main loop that take no time here."""
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.instructions))
-
-
-_GUARD = r"%p([0-9]{1,9})\[([0-9]{1,9})\]"
-_GUARDS = re.compile(rf"@{_GUARD}(?:\s*&\s*{_GUARD})?\s+")
-_NUMBER = "(0x[0-9a-f]{1,16}|[0-9]{1,18})"
-
-
-def _operand(text: str, kind: OperandForm) -> int:
-    before, after = kind.form.split("{}")
-    match = re.fullmatch(re.escape(before) + _NUMBER + re.escape(after), text.replace("[ ", "[").replace(" ]", "]"))
-    value = int(match[1], 16 if "x" in match[1] else 10) if match else kind.limit
-    if value >= kind.limit:
-        raise InputError(f"Expected {kind.form.format(0)} to {kind.form.format(kind.limit - 1)}, not {text[:40]!r}.")
-    return value
-
-
-def _statement(text: str, line: int) -> Instruction:
-    guards: tuple[tuple[int, int], ...] = ()
-    if text.startswith("@"):
-        match = _GUARDS.match(text)
-        guards = tuple((int(number), int(lane)) for number, lane in re.findall(_GUARD, match[0] if match else ""))
-        if not match or any(number >= PREDICATES or lane >= LANES for number, lane in guards):
-            raise InputError(
-                f"A guard is @%p0[3] or @%p0[3]&%p1[19], with predicates below {PREDICATES} and lanes below {LANES}, "
-                "and an instruction follows it."
-            )
-        text = text[match.end() :]
-    name, _, rest = text.partition(" ")
-    if name not in OPCODES:
-        raise InputError(unknown("instruction", name[:40], OPCODES))
-    opcode, parts = OPCODES[name], [part.strip() for part in rest.split(",")] if rest else []
-    if guards and opcode.action in (Action.LOOP, Action.WARP_LEVEL):
-        raise InputError(f"{name} takes no guard.")
-    if len(parts) != len(opcode.operands):
-        raise InputError(f"Expected operands as in `{Instruction(name, (0,) * len(opcode.operands))}`")
-    return Instruction(name, tuple(map(_operand, parts, opcode.operands)), guards, line)
-
-
-def parse(text: str) -> Kernel:
-    """Read a kernel. A statement ends at `;` or the end of its line, and `//` starts a comment."""
-    instructions = []
-    for number, line in enumerate(text.lower().split("\n"), 1):
-        for statement in filter(str.strip, line.partition("//")[0].split(";")):
-            try:
-                instructions.append(_statement(" ".join(statement.split()), number))
-            except InputError as error:
-                raise InputError(f"Line {number}: {error}") from None
-            if len(instructions) > MOST_INSTRUCTIONS:
-                raise InputError(f"Line {number}: The kernel is past the limit of {MOST_INSTRUCTIONS} instructions.")
-    if not instructions:
-        raise InputError("The kernel has no instructions.")
-    return Kernel(tuple(instructions))

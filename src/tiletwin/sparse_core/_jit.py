@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 from tiletwin._simd import cached_on_disk
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+signed = cast(Callable[[Any], int], np.int64)
+"""Numba joins signed and unsigned words as a float, so unsigned fields are widened before they are used."""
 
 
 def compiled(function: Function) -> Function:
@@ -20,6 +23,12 @@ def compiled_in_place(function: Function) -> Function:
     return cast(
         Function, cached_on_disk(numba.njit(nogil=True, _nrt=False, forceinline=True, error_model="numpy")(function))
     )
+
+
+@compiled_in_place
+def at(index: int) -> Any:
+    """An index that is known not to be negative, so that Numba does not test it."""
+    return np.uintp(index)
 
 
 @compiled_in_place

@@ -5,21 +5,23 @@ from collections.abc import Iterator
 
 from tiletwin._errors import InputError
 from tiletwin.sparse_core._config import Config, as_config
-from tiletwin.sparse_core._isa import Instruction, Kernel, parse
-from tiletwin.sparse_core._shapes import LANES, OMMA_COLUMNS, OMMA_ROWS, STEPS
+from tiletwin.sparse_core._isa import KEPT_BY_MMA, Instruction, Kernel
+from tiletwin.sparse_core._parser import parse
+from tiletwin.sparse_core._shapes import LANES, STEPS
 
-# The registers that `mma` keeps for itself.
-_COUNTS = 39
-_PRODUCT_BITMAPS = 40, 44
+_COUNTS = KEPT_BY_MMA[0]
+_PRODUCT_BITMAPS = KEPT_BY_MMA[1], KEPT_BY_MMA[5]
 # A dense 16x16x16 is sets along K, each of several HMMAs that write different rows.
 _HMMAS = {"mma.dense.f32": ("hmma.f32", 4, 4), "mma.dense.f16": ("hmma.f16", 4, 2), "mma.sp": ("hmma.sp", 2, 4)}
 
 
-def _outer_products(a: int, b: int, bitmaps: int, steps: int) -> Iterator[Instruction]:
+def _outer_products(a: int, b: int, bitmaps: int, config: Config) -> Iterator[Instruction]:
     """Lane k of `bitmaps` describes A's column k, and lane 16 + k B's row k, so one popc counts them all."""
+    steps, height, width = config.bomma_steps, config.omma_rows, config.omma_columns
+    grain = min(height, width)
     yield Instruction("popc", (_COUNTS, bitmaps))
-    for group in range(LANES // OMMA_ROWS):
-        yield Instruction("setp.gt", (group, _COUNTS, group * OMMA_ROWS))
+    for group in range(LANES // grain):
+        yield Instruction("setp.gt", (group, _COUNTS, group * grain))
 
     def product_bitmap(step: int) -> int:
         return _PRODUCT_BITMAPS[step // steps % 2] + step % steps
@@ -31,10 +33,18 @@ def _outer_products(a: int, b: int, bitmaps: int, steps: int) -> Iterator[Instru
     for step in range(STEPS):
         if step % steps == 0 and step + steps < STEPS:
             yield bomma(step + steps)  # one ahead, to hide its latency
-        for rows in range(LANES // OMMA_ROWS):
-            for columns in range(LANES // OMMA_COLUMNS):
-                guards = (rows, step), (columns * OMMA_COLUMNS // OMMA_ROWS, STEPS + step)
+        for rows in range(LANES // height):
+            for columns in range(LANES // width):
+                guards = (rows * height // grain, step), (columns * width // grain, STEPS + step)
                 yield Instruction("omma", (a, b, product_bitmap(step), step, rows, columns), guards)
+
+
+def _require_groups(omma: Instruction, config: Config) -> None:
+    for group, side, name in zip(omma.operands[-2:], (config.omma_rows, config.omma_columns), "AB", strict=True):
+        if group * side >= LANES:
+            raise InputError(
+                f"Line {omma.line}: Groups of {side} values of {name} are 0 to {LANES // side - 1}, not {group}."
+            )
 
 
 def _expand(instruction: Instruction, config: Config) -> Iterator[Instruction]:
@@ -42,12 +52,14 @@ def _expand(instruction: Instruction, config: Config) -> Iterator[Instruction]:
         if max(instruction.operands) >= _COUNTS:
             raise InputError(f"Line {instruction.line}: mma keeps %r{_COUNTS} and up for itself.")
         a, b, bitmaps = instruction.operands
-        yield from _outer_products(a, b, bitmaps, config.bomma_steps)
+        yield from _outer_products(a, b, bitmaps, config)
     elif instruction.name in _HMMAS:
         name, sets, parts = _HMMAS[instruction.name]
         sums, *sources = instruction.operands
         yield from (Instruction(name, (sums + part, *sources)) for _ in range(sets) for part in range(parts))
     else:
+        if instruction.name == "omma":
+            _require_groups(instruction, config)
         yield instruction
 
 
@@ -56,10 +68,13 @@ def lower(kernel: Kernel | str, config: Config | str | None = None) -> Kernel:
     if not isinstance(kernel, Kernel | str):
         raise InputError(f"A kernel is text or the result of parse, not {type(kernel).__name__}.")
     machine = as_config(config)
-    instructions = (parse(kernel) if isinstance(kernel, str) else kernel).instructions
-    return Kernel(
-        tuple(dataclasses.replace(part, line=whole.line) for whole in instructions for part in _expand(whole, machine))
+    read = parse(kernel) if isinstance(kernel, str) else kernel
+    parts = (
+        Instruction(part.name, part.operands, part.guards, whole.line)
+        for whole in read.instructions
+        for part in _expand(whole, machine)
     )
+    return dataclasses.replace(read, instructions=tuple(parts))
 
 
 def _pipelined(find: str, load: str, multiply: str) -> str:

@@ -7,7 +7,7 @@ from tiletwin.sparse_core._assembly import Stall
 from tiletwin.sparse_core._blocks import Launch
 from tiletwin.sparse_core._isa import Pipe
 from tiletwin.sparse_core._plain import SM, Flight
-from tiletwin.sparse_core._workload import Block, whole_number
+from tiletwin.sparse_core._workload import ThreadBlock, whole_number
 
 _MOST_CYCLES = 20_000
 _VERSION = 1
@@ -45,7 +45,8 @@ def _add_flight(tracks: _Tracks, launch: Launch, flight: Flight) -> None:
         return
     end = flight.retired + 1
     busy_until = flight.started + flight.interval
-    tracks.add(scheduler, f"{Pipe(unit).name.lower()} unit", instruction.name, flight.started, busy_until, **about)
+    track = f"{Pipe(unit).name.lower()} unit" + (f" {flight.unit + 1}" if flight.unit else "")
+    tracks.add(scheduler, track, instruction.name, flight.started, busy_until, **about)
     lane = tracks.free_lane(flight.warp.number, flight.issued, end)
     tracks.add(scheduler, lane, instruction.name, flight.issued, end, **about)
     tracks.add(scheduler, lane, "read operands", flight.issued + 1, flight.started)
@@ -57,8 +58,8 @@ def trace_length(cycles: int) -> int:
     return whole_number("The trace's cycles", cycles, 1, _MOST_CYCLES)
 
 
-def pipeline_trace(launch: Launch, block: Block, cycles: int) -> dict[str, Any]:
-    sm = SM(launch.config, launch.table, launch.run(block)[1], keep_history=True)
+def pipeline_trace(launch: Launch, block: ThreadBlock, cycles: int) -> dict[str, Any]:
+    sm = SM(launch.config, launch.table, launch.run(block), keep_history=True)
     while sm.busy and sm.now < cycles:
         sm.cycle()
     tracks = _Tracks()

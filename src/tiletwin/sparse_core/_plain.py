@@ -7,9 +7,9 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._parallel import ceil_div
-from tiletwin.sparse_core._assembly import BANK_BYTES, SKIPPED, Counts, Stall, buffer_bank_of_rows
+from tiletwin.sparse_core._assembly import BANK_BYTES, Counts, Stall, Traces, buffer_bank_of_rows
 from tiletwin.sparse_core._config import Config
-from tiletwin.sparse_core._isa import Action, Pipe
+from tiletwin.sparse_core._isa import REGISTERS, Action, Pipe
 
 
 @dataclass(eq=False)
@@ -41,6 +41,8 @@ class Flight:
     work: int
     issued: int
     unread: int = 0
+    unit: int = 0
+    """Which of its port's units it ran on."""
     started: int = 0
     interval: int = 0
     ready: int = 0
@@ -54,15 +56,16 @@ class Flight:
 
 
 class SM:
-    """Each scheduler has an integer, an FP32 and a tensor unit, and all share one load unit.
+    """Each scheduler has an integer unit, an FP32 unit and its tensor units, and all share one load unit.
 
     An instruction waits in its unit's issue port, gathers its operands in a collector unit, and waits in the dispatch
     port until the unit takes it. Stages run last to first, so that each finds the room that the next has just made.
     """
 
-    def __init__(self, config: Config, table: Array, traces: list[Array], keep_history: bool = False) -> None:
+    def __init__(self, config: Config, table: Array, traces: Traces, keep_history: bool = False) -> None:
         self.config, self.table, self.keep_history = config, table, keep_history
-        self.warps = [Warp(number, number % config.schedulers, trace) for number, trace in enumerate(traces)]
+        own = (traces.events[start:end] for start, end in traces.spans)
+        self.warps = [Warp(number, number % config.schedulers, events) for number, events in enumerate(own)]
         self.now = self.next_fetch = self.load_free_at = 0
         self.last_issued: dict[int, Warp] = {}
         self.issue_ports: dict[tuple[int, int], Flight] = {}  # oldest first, as are the lists below
@@ -70,7 +73,7 @@ class SM:
         self.bank_queues: list[deque[Flight]] = [deque() for _ in range(config.register_banks)]
         self.banks_written: set[int] = set()
         self.dispatch_ports: dict[tuple[int, int], Flight] = {}
-        self.unit_free_at: Counter[tuple[int, int]] = Counter()
+        self.unit_free_at: Counter[tuple[tuple[int, int], int]] = Counter()
         self.merging: list[list[Flight]] = [[] for _ in range(config.schedulers)]
         self.buffer_full = [False] * config.schedulers
         self.bank_of_row = buffer_bank_of_rows(config)
@@ -131,16 +134,18 @@ class SM:
         """Move an instruction from its dispatch port into its unit, if that has room."""
         scheduler, kind = flight.port
         is_omma = flight.row["action"] == Action.OMMA
+        units = range(self.config.tensor_units if kind == Pipe.TENSOR else 1)
+        free = [unit for unit in units if self.unit_free_at[flight.port, unit] <= self.now]
         if kind == Pipe.SHARED:  # loads queue up inside the unit, and hold it while their bytes move
             flight.started = max(self.now, self.load_free_at)
             flight.interval = max(1, ceil_div(flight.work, self.config.shared_banks * BANK_BYTES))
             self.load_free_at = flight.started + flight.interval
             flight.ready = self.load_free_at - 1 + int(flight.row["latency"])
-        elif self.unit_free_at[flight.port] > self.now or (is_omma and self.buffer_full[scheduler]):
+        elif not free or (is_omma and self.buffer_full[scheduler]):
             return
         else:
-            flight.started, flight.interval = self.now, int(flight.row["interval"])
-            self.unit_free_at[flight.port] = self.now + flight.interval
+            flight.unit, flight.started, flight.interval = free[0], self.now, int(flight.row["interval"])
+            self.unit_free_at[flight.port, flight.unit] = self.now + flight.interval
             flight.ready = self.now + int(flight.row["latency"])
         del self.dispatch_ports[flight.port]
         if is_omma:
@@ -192,7 +197,7 @@ class SM:
 
     def issue(self) -> None:
         """Each scheduler issues the first instruction that can go, in its policy's order."""
-        slowest = min((warp.events[warp.issued]["tile"] for warp in self.warps if not warp.finished), default=0)
+        slowest = min((int(warp.events[warp.issued]["tile"]) for warp in self.warps if not warp.finished), default=0)
         for scheduler in range(self.config.schedulers):
             outcome: Flight | Stall
             causes = [Stall.IDLE]
@@ -221,14 +226,16 @@ class SM:
         if warp.finished:
             return Stall.IDLE
         event = warp.events[warp.issued]
-        if event["tile"] >= slowest_tile + self.config.staged_tiles:  # shared memory holds only so many tiles
+        if int(event["tile"]) >= slowest_tile + self.config.staged_tiles:  # shared memory holds only so many tiles
             return Stall.STAGING
         if warp.issued == warp.decoded:
             return Stall.FETCH
-        if event["waits"] & warp.pending:
-            return Stall.SHARED_MEMORY if event["waits"] & warp.loading else Stall.DEPENDENCY
-        unit = int(self.table[event["pc"]]["unit"])
-        if event["work"] == SKIPPED or (warp.scheduler, unit) not in self.issue_ports:
+        row = self.table[event["pc"]]
+        waits = int(event["guards"]) << REGISTERS | (0 if event["skipped"] else int(row["touched"]))
+        if waits & warp.pending:
+            return Stall.SHARED_MEMORY if waits & warp.loading else Stall.DEPENDENCY
+        unit = int(row["unit"])
+        if event["skipped"] or (warp.scheduler, unit) not in self.issue_ports:
             return None
         if unit == Pipe.TENSOR and self.buffer_full[warp.scheduler]:
             return Stall.ACCUMULATION_BUFFER
@@ -243,7 +250,7 @@ class SM:
         flight = Flight(warp, int(event["pc"]), self.table[event["pc"]], int(event["work"]), issued=self.now)
         warp.issued += 1
         self.last_issued[warp.scheduler] = warp
-        if flight.work != SKIPPED:
+        if not event["skipped"]:
             self.issue_ports[flight.port] = flight
             warp.pending |= int(flight.row["written"])
             if flight.row["unit"] == Pipe.SHARED:
@@ -263,7 +270,7 @@ class SM:
             self.next_fetch = warp.number + 1
 
 
-def step_plain(config: Config, table: Array, traces: list[Array]) -> Counts:
+def step_plain(config: Config, table: Array, traces: Traces) -> Counts:
     sm = SM(config, table, traces)
     while sm.busy:
         sm.cycle()

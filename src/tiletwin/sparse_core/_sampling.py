@@ -4,13 +4,15 @@ The bitmaps give every block a rough cost, at little expense. Blocks from all al
 others take the cycles per unit of cost of their neighbours on it.
 """
 
+import functools
+
 import numpy as np
 
 from tiletwin._arrays import Array, padded
 from tiletwin.sparse_core._assembly import BANK_BYTES
 from tiletwin.sparse_core._chip import makespan
 from tiletwin.sparse_core._config import Config
-from tiletwin.sparse_core._shapes import BLOCK_SIDE, OMMA_COLUMNS, OMMA_ROWS, VALUE_BYTES
+from tiletwin.sparse_core._shapes import BLOCK_SIDE, VALUE_BYTES
 from tiletwin.sparse_core._workload import Workload
 
 FEWEST_BLOCKS = 4
@@ -24,31 +26,37 @@ def default_sample(k: int) -> int:
     return max(24, 2**17 // max(k, 128))
 
 
-def _pairwise(a: Array, b: Array) -> Array:
-    """Sums over K for every warp. They stay below 2^24, so float32 holds them exactly."""
-    return np.asarray(a.astype(np.float32) @ b.astype(np.float32).T, np.float64)
+def _pairwise(a: Array, b: Array, batches: int) -> Array:
+    """Sums over K for every warp, (batches, rows, columns). They stay below 2^24, so float32 holds them exactly."""
+    a, b = (x.astype(np.float32).reshape(batches, -1, x.shape[1]) for x in (a, b))
+    return np.asarray(a @ b.swapaxes(1, 2), np.float64)
 
 
 def _groups(counts: Array, size: int) -> Array:
     return np.asarray((counts + (size - 1)) // size)
 
 
-def count_ommas(workload: Workload) -> Array:
+def count_ommas(workload: Workload, config: Config) -> Array:
     """How many OHMMAs each warp runs."""
-    return _pairwise(_groups(workload.a.counts, OMMA_ROWS), _groups(workload.b.counts, OMMA_COLUMNS))
+    a, b = _groups(workload.a.counts, config.omma_rows), _groups(workload.b.counts, config.omma_columns)
+    return _pairwise(a, b, workload.batches)
 
 
 def rough_costs(workload: Workload, config: Config, ommas: Array) -> Array:
     """Each block's cycles, roughly: its start, and the busiest of its schedulers, buffers and shared memory."""
     a, b, (rows, columns) = workload.a, workload.b, workload.grid
+    pairwise = functools.partial(_pairwise, batches=workload.batches)
 
     def by_block(warps: Array) -> Array:
-        whole = padded(padded(warps, 0, BLOCK_SIDE), 1, BLOCK_SIDE)
-        return np.asarray(whole.reshape(rows, BLOCK_SIDE, columns, BLOCK_SIDE).sum((1, 3)).ravel())
+        whole = padded(padded(warps, 1, BLOCK_SIDE), 2, BLOCK_SIDE)
+        return np.asarray(whole.reshape(-1, rows, BLOCK_SIDE, columns, BLOCK_SIDE).sum((2, 4)).ravel())
 
-    issued = by_block(ommas + _OTHER_INSTRUCTIONS * _pairwise(a.live, b.live)) / config.schedulers
-    merged = by_block(_pairwise(a.counts, _groups(b.counts, OMMA_COLUMNS))) / config.buffer_banks / config.schedulers
-    values = _pairwise(a.tile_counts, b.live) + _pairwise(a.live, b.tile_counts)
+    slots = ommas * max(1, config.omma_passes / config.tensor_units)
+    issued = by_block(slots + _OTHER_INSTRUCTIONS * pairwise(a.live, b.live)) / config.schedulers
+    merged = (
+        by_block(pairwise(a.counts, _groups(b.counts, config.omma_columns))) / config.buffer_banks / config.schedulers
+    )
+    values = pairwise(a.tile_counts, b.live) + pairwise(a.live, b.tile_counts)
     loaded = by_block(values) * VALUE_BYTES / (config.shared_banks * BANK_BYTES)
     # A norm is a soft maximum: two demands that are nearly equal do not overlap fully.
     return np.asarray(_START_CYCLES + np.linalg.norm([issued, merged, loaded], 6, axis=0))
@@ -68,7 +76,7 @@ def choose(costs: Array, count: int, rng: np.random.Generator) -> Array:
 def estimate(costs: Array, chosen: Array, cycles: Array, sms: int, rng: np.random.Generator) -> tuple[int, int, int]:
     """The low end of the 95% interval, the estimate and the high end, of the time at which the last SM finishes."""
     if len(chosen) == len(costs):
-        exact = round(makespan(cycles[np.argsort(chosen)].tolist(), sms))
+        exact = round(makespan(cycles[np.argsort(chosen)].astype(np.float64), sms))
         return exact, exact, exact
     rates = np.maximum(cycles, 1) / costs[chosen]
     # Neighbours on the scale differ by noise, and the sample's size limits how well that noise is known.
@@ -82,7 +90,7 @@ def estimate(costs: Array, chosen: Array, cycles: Array, sms: int, rng: np.rando
         errors = rng.normal(0, spread, len(costs)) + rng.normal(0, spread / np.sqrt(len(chosen)))
         drawn = expected * np.exp(errors)
         drawn[chosen] = cycles
-        return makespan(drawn.tolist(), sms)
+        return makespan(drawn, sms)
 
     draws = [finish(spread) for spread in noise * np.sqrt(freedom / rng.chisquare(freedom, _DRAWS))]
     (low, high), middle = np.percentile(draws, [2.5, 97.5]).tolist(), finish(0)
