@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tiletwin as tw
-from tiletwin._formats.catalogue import BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, find_format
+from tiletwin._formats.catalogue import BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32
 from tiletwin._ops.matmul import tiling
 from tiletwin._simd import LaneKernel
 from tiletwin._units.layout.codes import code_type, decoded, encoded
@@ -88,6 +88,40 @@ def test_one_pass_gives_the_bits_of_a_separate_cast(device, source, monkeypatch)
         assert_same_bits(tw.matmul(by_columns(a), b[..., ::-1], device=device), expected[..., ::-1])
 
 
+@pytest.mark.parametrize(
+    ("device", "fmt"),
+    [
+        (H100, BF16),
+        ("a100:dtype=fp16,split_k=3", FP16),
+        ("h100:dtype=e4m3", E4M3),
+        pytest.param("h100:dtype=bf16,out_dtype=bf16,k_lanes=2", BF16, marks=pytest.mark.slow),
+        pytest.param("h100:dtype=e5m2,instruction=mma.sync", E5M2, marks=pytest.mark.slow),
+        pytest.param("mi300x:dtype=e4m3fnuz", E4M3FNUZ, marks=pytest.mark.slow),
+    ],
+)
+def test_a_weight_is_multiplied_where_it_lies(device, fmt, monkeypatch):
+    rng = np.random.default_rng(0)
+    for flavour in FLAVOURS:
+        a, w = (awkward(rng, shape, fmt, flavour) for shape in ((2, 35, 160), (2, 64, 160)))
+        expected = tw.matmul(a, w.mT, device=device)
+        w = w.astype(fmt.storage)
+        with monkeypatch.context() as patch:
+            patch.setattr(tiling, "pack_b", None)
+            assert_same_bits(tw.matmul(a, w.mT, device=device), expected)
+            assert_same_bits(tw.matmul(a[:, :2], w[:, ::-1].mT, device=device), expected[:, :2, ::-1])
+
+
+@pytest.mark.parametrize("dtype", ["mxfp8", "nvfp4", pytest.param("mxfp4", marks=pytest.mark.slow)])
+def test_block_scales_survive_as_codes(dtype):
+    rng, device = np.random.default_rng(0), f"b200:dtype={dtype}"
+    for flavour in FLAVOURS:
+        a, b = awkward(rng, (35, 150), FP32, "normal"), awkward(rng, (150, 45), FP32, flavour)
+        b[:32, 3] = 0
+        expected, prepared = tw.matmul(a, b, device=device), tw.prepare(b, device)
+        assert_same_bits(tw.matmul(a, prepared), expected)
+        assert_same_bits(tw.matmul(a[:2], prepared), expected[:2])
+
+
 def bytes_taken(call):
     """What the call still holds when it ends, and the most that it held."""
     call()
@@ -98,14 +132,14 @@ def bytes_taken(call):
     return taken
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
-def test_a_prepared_weight_takes_its_formats_own_bits(dtype):
+@pytest.mark.parametrize(("device", "size"), [(H100, 2), ("h100:dtype=e4m3", 1), ("b200:dtype=mxfp8", 2)])
+def test_a_prepared_weight_takes_16_or_8_bits(device, size):
     weight = np.ones((1024, 1024), np.float32)
-    held, _ = bytes_taken(lambda: tw.prepare(weight, "h100", dtype=dtype))
-    assert held < 1.05 * weight.size * find_format(dtype).storage.itemsize
+    held, _ = bytes_taken(lambda: tw.prepare(weight, device))
+    assert held < 1.05 * weight.size * size
 
 
 def test_few_rows_never_copy_a_whole_weight():
-    weight = np.ones((4096, 4096), BF16.storage)
+    weight = np.ones((4096, 4096), np.float16)
     _, peak = bytes_taken(lambda: tw.matmul(weight[:2], weight.T, device=H100, threads=1))
     assert peak < weight.nbytes / 8

@@ -16,12 +16,15 @@ from tiletwin._models.report import MemoryUse, RunReport
 from tiletwin._timing.families import memory_of
 from tiletwin.ggml._graph import GraphPlan, keeps_bf16
 from tiletwin.ggml._library import Library, TensorStruct
-from tiletwin.ggml._memory import DeviceBuffer, Owner, Store
+from tiletwin.ggml._mapping import find_in_file
+from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows, Store
 from tiletwin.ggml._ops import refusal
 from tiletwin.ggml._replaying import Recordings
 from tiletwin.ggml._tensors import VIEWS, Node
 
 _GPU, _FAILED = 1, -1
+_MMAP_SUPPORT = 4
+_LEAST_MAPPED = 2**18
 _ALIGNMENT = 64
 _MEMORY = 2**40
 """The distance between buffers' addresses, and what a device claims to have if its memory is not known."""
@@ -141,6 +144,7 @@ class Backend:
 
         def properties(_: int, target: Any) -> None:
             target[0] = _Properties(name, description, *self._free_and_total(), _GPU)
+            target[0].capabilities[_MMAP_SUPPORT] = True
 
         call, word = self._callback, c_size_t
         fill(registry, {0: self._library.api, 1: constant(name), 2: constant(1), 3: constant(self._device)})
@@ -209,7 +213,17 @@ class Backend:
 
     def _set(self, handle: int, tensor: int, data: int, offset: int, size: int) -> None:
         store, start = self._locate(handle, tensor)
-        store.set(start + offset, _bytes_at(data, size))
+        if self._is_large_weight(tensor, size) and (span := find_in_file(data, size)):
+            assert isinstance(store, Rows)
+            store.leave_in(span)
+        else:
+            store.set(start + offset, _bytes_at(data, size))
+
+    def _is_large_weight(self, tensor: int, size: int) -> bool:
+        """Whether so many bytes are the whole of one. A small one is copied sooner than it is found in its file."""
+        return (
+            size >= _LEAST_MAPPED and (root := Node(self._library, tensor).root).is_weight and root.byte_count == size
+        )
 
     def _memset(self, handle: int, tensor: int, byte: int, offset: int, size: int) -> None:
         store, start = self._locate(handle, tensor)

@@ -16,6 +16,7 @@ from tiletwin._models.weights import WeightForms
 from tiletwin._recording import as_one_step, strided
 from tiletwin.ggml import _tiled
 from tiletwin.ggml._library import ElementType
+from tiletwin.ggml._mapping import FileSpan
 from tiletwin.ggml._tensors import FLOATS, INDICES, Node, View
 
 _WORDS: dict[int, np.dtype[Any]] = {2: np.dtype(np.uint16), 4: np.dtype(np.uint32)}
@@ -78,10 +79,26 @@ class Rows(_Memory):
         self._dtype = FLOATS.get(element.name) or INDICES.get(element.name) or np.dtype(f"V{element.size}")
         self.forms = WeightForms()
         self.kind, self.version = (element.name, shape, byte_count), object()
+        self._span: FileSpan | None = None
 
     def _changed(self) -> None:
         self.forms.clear()
         self.version = object()
+        if self._span:
+            self._move_to(self.memory.copy(), None)
+
+    def _move_to(self, memory: Array, span: FileSpan | None) -> None:
+        self.memory, self.address, self._span = memory, memory.ctypes.data, span
+
+    def leave_in(self, span: FileSpan) -> None:
+        """Set the whole tensor to these bytes of a file. They are copied only if it is written to."""
+        self._span = None
+        self._changed()
+        self._move_to(span.as_array(), span)
+
+    def release(self) -> None:
+        if self._span:
+            self._span.release()
 
     def _strided(self, view: View) -> Array:
         size = self.type.size
@@ -102,6 +119,10 @@ class Rows(_Memory):
         values = np.empty((*blocks.shape[:-1], blocks.shape[-1] * self.type.block), np.float32)
         self.type.to_float(blocks.ctypes.data, values.ctypes.data, values.size)
         return values
+
+    def read_unwidened(self, view: View) -> Array:
+        """As `read`, but 16-bit floats stay as they lie."""
+        return self._strided(view) if self.type.name in FLOATS else self.read(view)
 
     def write(self, view: View, values: Array, rows: Picked | None = None) -> None:
         self._changed()

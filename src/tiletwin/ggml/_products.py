@@ -8,7 +8,9 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._errors import InputError
+from tiletwin._formats.catalogue import FP32
 from tiletwin._models.arithmetic import Arithmetic
+from tiletwin._models.weights import Origin
 from tiletwin.ggml._memory import Rows, Store
 from tiletwin.ggml._tensors import Node, View
 
@@ -22,7 +24,10 @@ def transposed(values: Array) -> Array:
 def held_operand(unit: Arithmetic, store: Store, view: View) -> Any:
     """A weight or a quantised cache as a product's right operand, which is made once for as long as it is unchanged."""
     assert isinstance(store, Rows)
-    return store.forms.right_operand(unit, view, lambda: transposed(store.read(view)))
+    *outer, rows, blocks = view.shape
+    shape = *(outer if math.prod(outer) > 1 else ()), blocks * store.type.block, rows
+    origin = Origin(shape, FP32.storage, lambda: transposed(store.read_unwidened(view)), store.release)
+    return store.forms.right_operand(unit, view, lambda: transposed(store.read(view)), origin)
 
 
 def _labelled(unit: Arithmetic) -> Arithmetic:

@@ -26,7 +26,8 @@ from tiletwin._parallel import ceil_div
 from tiletwin._units.cuda.chains import nan_word
 from tiletwin._units.matrix.filter.decide import Filter
 from tiletwin._units.matrix.kernels.multiply import multiply
-from tiletwin._units.matrix.packing import cast_and_pack, casts_as_it_packs, narrow_type, pack, packed_type, widened
+from tiletwin._units.matrix.packing import cast_and_pack, casts_as_it_packs, in_place, narrow_type, pack, packed_type
+from tiletwin._units.matrix.reading import widened
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import PANEL, Packed, Side
 
@@ -137,10 +138,14 @@ class MatrixEngine(Engine):
 
     def narrow_type(self, b: Matrices) -> np.dtype[Any]:
         wide = self.packed_type(1, b)
-        return narrow_type(self.unit) if b.scales is None and wide == np.float32 else wide
+        return narrow_type(self.unit) if wide == np.float32 else wide
 
     def widened(self, b: Packed) -> Packed:
         return widened(self.unit, b) if b.holds_codes else b
+
+    def in_place(self, b: Matrices) -> Packed | None:
+        is_unchanged = self.packs_in_one_pass(1, b) and not self.device.saturate
+        return in_place(self.unit, b.values) if is_unchanged else None
 
     def packs_in_one_pass(self, side: Side, operand: Matrices) -> bool:
         is_plain = operand.scales is None and self.expansion == 1 and not (self.exact or is_observed())

@@ -63,6 +63,10 @@ class Engine(ABC):
         """Panels of either type, in the one that is best for many rows."""
         return b
 
+    def in_place(self, b: Matrices) -> Packed | None:
+        """A view of b that `run` takes, if b needs no cast and lies suitably."""
+        return None
+
     def packs_in_one_pass(self, side: Side, operand: Matrices) -> bool:
         """Whether `pack` is one compiled call, which needs no room of its own."""
         return False

@@ -164,6 +164,8 @@ def multiply_all(
         rows_done = band.start + fraction * (band.stop - band.start)
         progress((batch.start + (batch.stop - batch.start) * rows_done / rows) / batches)
 
+    if isinstance(b, Matrices):
+        b = engine.in_place(b) or b
     bands = _bands(batches, rows, depth, columns, engine.depth_step)
     # Where one tile has all the rows, it packs its own panels, and b is never copied whole.
     is_streamed = rows <= TILE_ROWS and rows * depth * engine.expansion * PANEL <= MOST_WORK

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tiletwin._formats.catalogue import FP32, Format
-from tiletwin._simd import Value, minimum, multiply_add, where
+from tiletwin._formats.catalogue import E4M3, E5M2, FP16, FP32, UE4M3, UE8M0, Format
+from tiletwin._simd import Value, converts_halves, from_halves, minimum, multiply_add, where
 
+HALVES = FP16, E5M2, E4M3
+"""The formats that shifts alone turn into fp16."""
 _SIGN_BIT = -(2**31)
 _EXPONENT_FIELD = 0x7F800000
 
@@ -21,13 +23,25 @@ def _bias(fmt: Format) -> int:
     return (fmt.emin - FP32.emin) << FP32.fraction_bits
 
 
-def _largest_code(fmt: Format) -> int:
+def largest_code(fmt: Format) -> int:
     return (int(np.float32(fmt.largest).view(np.int32)) - _bias(fmt)) >> (FP32.fraction_bits - fmt.fraction_bits)
 
 
-def decoded(code: Value, fmt: Format) -> Value:
-    """Float32 lanes. A NaN keeps its payload."""
+def as_half(code: Value, fmt: Format) -> Value:
+    """Codes of one of `HALVES` with their fields where fp16 has them. The exponent keeps its own bias."""
+    half = code.bits.astype(np.int16) << (FP16.fraction_bits - fmt.fraction_bits)
+    if fmt != E4M3:
+        return half
+    # Its exponent is a bit shorter, so a copy of the sign has landed in the top one. Only a NaN is to have that set.
+    return (half & ~0x4000) | (((half & 0x3FFF) + 0x80) & 0x4000)
+
+
+def decoded(code: Value, fmt: Format, *, keeps_payloads: bool = False) -> Value:
+    """Float32 lanes."""
     width = 8 * code.dtype.itemsize
+    if fmt in HALVES and not keeps_payloads and converts_halves():
+        x = from_halves(as_half(code, fmt))
+        return x if fmt.emin == FP16.emin else x * 2.0 ** (fmt.emin - FP16.emin)
     if fmt.is_integer:
         return code.bits.astype(np.float32) if fmt.least else code.astype(np.float32)
     if fmt.emin == FP32.emin:
@@ -40,8 +54,17 @@ def decoded(code: Value, fmt: Format) -> Value:
     if not fmt.has_negative_zero:
         return where(word.equals(-sign), math.nan, (bits | (word & _SIGN_BIT)).view(np.float32))
     if fmt.has_nan:
-        bits |= where(size > _largest_code(fmt), size.like(_EXPONENT_FIELD), 0)
+        bits |= where(size > largest_code(fmt), size.like(_EXPONENT_FIELD), 0)
     return (bits | (word & _SIGN_BIT)).view(np.float32)
+
+
+def decoded_scale(code: Value, fmt: Format) -> Value:
+    """Float32 lanes from a block scale's byte."""
+    if fmt == UE4M3:
+        return decoded(code, E4M3)
+    assert fmt == UE8M0
+    power = (code.astype(np.int32) << FP32.fraction_bits).view(np.float32)
+    return where(power.is_finite(), where(power > 0, power, 2.0**fmt.emin), math.nan)
 
 
 def encoded(x: Value, fmt: Format) -> Value:
@@ -57,6 +80,6 @@ def encoded(x: Value, fmt: Format) -> Value:
         return where(x.is_nan(), sign - 1, x.bits >> (32 - width)).astype(dtype)
     least = 2.0**fmt.emin
     bits = where(abs(x) < least, (abs(x) + least).bits - (1 << FP32.fraction_bits), abs(x).bits)
-    size = minimum((bits - _bias(fmt)) >> (FP32.fraction_bits - fmt.fraction_bits), _largest_code(fmt) + 1)
+    size = minimum((bits - _bias(fmt)) >> (FP32.fraction_bits - fmt.fraction_bits), largest_code(fmt) + 1)
     code = size | ((x.bits >> 31) & sign)
     return where(x.is_nan(), sign - 1 if fmt.has_negative_zero else sign, code).astype(dtype)

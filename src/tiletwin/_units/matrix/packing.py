@@ -2,54 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._formats.blocks import spread
 from tiletwin._formats.cast import cast, cast_lanes, changes_nothing
-from tiletwin._formats.catalogue import BF16, FP32, Format, Rounding
-from tiletwin._simd import Buffer, CompiledKernel, Emitter, Index, LaneKernel, Pointer, Value, maximum, minimum, where
+from tiletwin._formats.catalogue import FP32, Format, Rounding
+from tiletwin._simd import LaneKernel, Value, where
 from tiletwin._units.layout.codes import code_type, decoded, encoded
+from tiletwin._units.layout.in_place import as_panels
 from tiletwin._units.layout.packer import SOURCES, Packer
+from tiletwin._units.matrix.reading import Reading, exponent_of, scaled_exponent
 from tiletwin._units.matrix.unit import Unit
-from tiletwin._units.panels import NON_FINITE_EXPONENT, PANEL, ZERO_EXPONENT, Packed, Side, allocate, doubled, place
-
-_BF16_INFINITY = 0x7F80
-_ROWS_AHEAD = 128
-
-
-def _exponent(x: Value, emin: int, *, is_coarse: bool = False) -> Value:
-    """In int16 lanes, from each float32's top half. `is_coarse` says that it is zero only if the whole is."""
-    word = x.view(np.uint32)
-    size = ((word >> 16) if is_coarse else (word >> 16) | minimum(word & 0xFFFF, 1)).astype(np.int16) & 0x7FFF
-    exponent = maximum((size >> BF16.fraction_bits) - FP32.emax, emin)
-    return where(size.equals(0), ZERO_EXPONENT, where(size < _BF16_INFINITY, exponent, NON_FINITE_EXPONENT))
-
-
-class Reading(NamedTuple):
-    """How a unit reads one operand."""
-
-    fmt: Format
-    flushes: bool
-    flush_is_signed: bool
-    emin: int | None
-    """The least exponent, or None if the unit reads none."""
-
-    @classmethod
-    def of(cls, unit: Unit, side: Side) -> Self:
-        emin = unit.exponent_format(side).emin if unit.rule.reads_exponents(unit) else None
-        return cls(unit.inputs[side], unit.flushes_inputs, unit.flushes_inputs and unit.rule.flush_is_signed, emin)
-
-    def unpack(self, program: Emitter, codes: Pointer, length: Index, values: Pointer, exponents: Pointer) -> None:
-        """Rows of a panel."""
-        with program.loop(0, length * PANEL, PANEL) as at:
-            (codes + _ROWS_AHEAD * PANEL + at).prefetch(PANEL)
-            x = decoded((codes + at).load(PANEL), self.fmt)
-            (values + at).store(x)
-            if self.emin is not None:
-                (exponents + at).store(_exponent(x, self.emin, is_coarse=codes.dtype.itemsize < 4))
+from tiletwin._units.panels import ZERO_EXPONENT, Packed, Side, doubled, place
 
 
 @dataclass(frozen=True)
@@ -60,7 +27,7 @@ class _OperandPacker(Packer):
     """The input cast's rounding and whether it saturates, unless it has been done."""
 
     def convert(self, codes: Value) -> list[Value]:
-        fmt, flushes, flush_is_signed, emin = self.reading
+        fmt, flushes, flush_is_signed, emin, *_ = self.reading
         x = decoded(codes, self.source)
         if self.cast and not changes_nothing(self.source, fmt, self.cast[1]):
             x = cast_lanes(x, fmt, *self.cast)
@@ -72,18 +39,8 @@ class _OperandPacker(Packer):
             return [encoded(x, fmt)]
         if emin is None:
             return [x]
-        exponent = _exponent(x, emin)
+        exponent = exponent_of(x, emin)
         return [x, exponent if self.side else doubled(exponent)]
-
-
-@dataclass(frozen=True)
-class _UnpackPanels(CompiledKernel):
-    reading: Reading
-
-    def emit(self, program: Emitter, codes: Buffer, values: Buffer, exponents: Buffer) -> None:
-        with program.loop(0, codes.shape[0]) as batch, program.loop(0, codes.shape[1]) as panel:
-            source, *targets = (x.at(batch, panel) for x in (codes, values, exponents))
-            self.reading.unpack(program, source, codes.shape[2], *targets)
 
 
 @dataclass(frozen=True)
@@ -91,7 +48,23 @@ class _Exponents(LaneKernel):
     emin: int
 
     def compute(self, x: Value) -> Value:
-        return _exponent(x, self.emin)
+        return exponent_of(x, self.emin)
+
+
+@dataclass(frozen=True)
+class _ScaledExponents(LaneKernel):
+    takes_own: bool
+
+    def compute(self, own: Value, added: Value) -> Value:
+        return scaled_exponent(own, added, self.takes_own)
+
+
+@dataclass(frozen=True)
+class _ScaledCodes(LaneKernel):
+    fmt: Format
+
+    def compute(self, x: Value, scale: Value) -> Value:
+        return encoded(x, self.fmt).astype(np.uint16) | scale.astype(np.uint16) << 8
 
 
 @dataclass(frozen=True)
@@ -111,20 +84,21 @@ def packed_type(unit: Unit, side: Side, scales: Array | None) -> np.dtype[Any]:
 
 
 def narrow_type(unit: Unit) -> np.dtype[Any]:
-    """The type in which an unscaled b takes the least room."""
-    fmt, _, flush_is_signed, emin = Reading.of(unit, 1)
+    """The type in which b takes the least room."""
+    fmt, _, flush_is_signed, emin, scale, _ = Reading.of(unit, 1)
     has_every_code = fmt.has_negative_zero or not flush_is_signed
     saves_room = fmt.storage.itemsize < 4 or emin is not None
     is_narrow = has_every_code and saves_room and unit.accumulate.carrier == fmt.carrier == np.float32
+    if scale:
+        fits = is_narrow and fmt.storage.itemsize == 1 and emin is not None
+        return np.dtype(np.uint16) if fits else unit.accumulate.carrier
     return code_type(fmt) if is_narrow else unit.accumulate.carrier
 
 
-def widened(unit: Unit, b: Packed) -> Packed:
-    """Panels of codes as values and exponents."""
-    batches, panels, depth, _ = b.values.shape
-    wide = allocate(1, batches, panels * PANEL, depth, np.float32)
-    _UnpackPanels.of(Reading.of(unit, 1))(b.values, *wide)
-    return wide
+def in_place(unit: Unit, b: Array) -> Packed | None:
+    """`b` itself as panels of codes, if the unit reads it unchanged."""
+    is_unchanged = narrow_type(unit).kind == "u" and not unit.flushes_inputs
+    return as_panels(b, unit.inputs[1], unit.k) if is_unchanged else None
 
 
 def casts_as_it_packs(unit: Unit, side: Side, dtype: np.dtype[Any]) -> bool:
@@ -149,6 +123,14 @@ def pack(unit: Unit, side: Side, values: Array, scales: Array | None, target: Pa
     if unit.flushes_inputs:
         is_tiny = np.abs(values) < 2.0 ** unit.inputs[side].emin
         values[is_tiny] = np.copysign(0, values[is_tiny]) if unit.rule.flush_is_signed else 0
+    if scales is not None and target.holds_codes:
+        assert unit.scale
+        assert unit.scale_block
+        scale_codes = spread(
+            np.abs(scales).astype(unit.scale.storage).view(np.uint8), unit.scale_block, values.shape[1], 1
+        )
+        place(side, _ScaledCodes.of(unit.inputs[side]).apply(np.uint16, values, scale_codes), target.values, 0)
+        return
     if unit.rule.reads_exponents(unit):
         words = values if values.dtype == np.float32 else cast(values, FP32, "truncate")  # after an exact cast
         exponents = _exponents(words, unit.exponent_format(side).emin)
@@ -163,13 +145,8 @@ def _apply_scales(unit: Unit, side: Side, values: Array, exponents: Array, scale
     assert unit.scale_block
     axis = 1 if side else 2
     scales = np.ascontiguousarray(np.abs(scales), np.float32)
-    ordinary = (exponents > ZERO_EXPONENT) & (exponents < NON_FINITE_EXPONENT)
-    if not unit.rule.takes_elements_exponents:
-        exponents *= ~ordinary
     added = spread(_exponents(scales, unit.scale.emin), unit.scale_block, values.shape[axis], axis)
-    exponents = np.where(ordinary, exponents + added, exponents)
-    if np.isnan(scales).any():
-        exponents[added == NON_FINITE_EXPONENT] = NON_FINITE_EXPONENT
+    exponents = _ScaledExponents.of(unit.rule.takes_elements_exponents).apply(np.int16, exponents, added)
     with np.errstate(invalid="ignore", under="ignore"):
         values *= spread(scales, unit.scale_block, values.shape[axis], axis)
     return values, exponents

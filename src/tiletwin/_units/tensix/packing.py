@@ -18,7 +18,7 @@ class TilePacker(Packer):
     """The host's conversion, unless it has been done."""
 
     def convert(self, codes: Value) -> list[Value]:
-        x = decoded(codes, self.source)
+        x = decoded(codes, self.source, keeps_payloads=True)
         if self.cast and self.cast[0] != self.source:
             x = host_cast(x, *self.cast)
         return [(x.view(np.uint32) >> 16).astype(np.uint16) if self.is_bf16 else x]

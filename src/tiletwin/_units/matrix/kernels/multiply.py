@@ -7,8 +7,9 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._simd import Buffer, CompiledKernel, Emitter, Guard, Pointer, Value, Variable, minimum, where
+from tiletwin._units.layout.in_place import panel_rows
 from tiletwin._units.matrix.kernels.step import QUICK_BOTTOM, QUICK_TOP, Operands, Step
-from tiletwin._units.matrix.packing import Reading
+from tiletwin._units.matrix.reading import Reading
 from tiletwin._units.matrix.rules.fma import FmaStep
 from tiletwin._units.matrix.unit import Unit
 from tiletwin._units.panels import PANEL, Packed
@@ -52,7 +53,8 @@ class _Multiply(CompiledKernel):
             length = minimum(depth - start, stretch)
             lanes = [x.at(batch, panel) + start * PANEL for x in (b, b_exponents)]
             if has_codes:
-                codes, lanes = lanes[0], [program.scratch(dtype, stretch * PANEL) for dtype in (np.float32, np.int16)]
+                codes = panel_rows(program, b, batch, panel, start, length, stretch)
+                lanes = [program.scratch(dtype, stretch * PANEL) for dtype in (np.float32, np.int16)]
                 Reading.of(self.unit, 1).unpack(program, codes, length, *lanes)
             with (
                 program.loop(0, rows) as row,
