@@ -136,7 +136,7 @@ def test_float32_norm_stages_and_what_ifs():
 def test_an_overflowing_stage_comes_first():
     found = tw.explain("matmul", X * 1000, Y, device="h100:dtype=e4m3")
     assert (found.stages[0].name, found.stages[0].alone) == ("input.a", np.inf)
-    assert "dtype=" in found.summary
+    assert "scaling=row" in found.summary
 
 
 def test_a_large_op_is_sampled():

@@ -25,11 +25,13 @@ def run(
     """Predict an op's bits on a device, and score them against the float64 reference."""
     from tiletwin._cli.calls import device_data, read_command
     from tiletwin._cluster import connected
+    from tiletwin._devices.scaling import ADVICE
     from tiletwin._files.atomic import require_writable
     from tiletwin._files.saving import require_savable, save
     from tiletwin._files.spec import parse_spec
     from tiletwin._formats.catalogue import is_format
     from tiletwin._ops.catalogue import resolve
+    from tiletwin._ops.overflow import misfit
     from tiletwin._scoring.compare import compare
     from tiletwin._scoring.gates import parse_gate
 
@@ -45,14 +47,18 @@ def run(
     resolved = resolve(op, **call.arguments, device=call.device)
     if scheduler and not call.op.spreads:
         raise InputError("Of the ops, only a matrix product has enough work for its bytes to gain from --scheduler.")
+    arguments = call.op.read(call.arguments)
     with connected(scheduler) as client, showing_progress(call.op.name) as progress:
-        result = call.op.run(call.device, call.op.read(call.arguments), threads, progress, client)
+        result = call.op.run(call.device, arguments, threads, progress, client)
     if destination:
         save(destination, result)
 
     saved = destination.name if destination else None
     data = {"op": call.op.name, **device_data(resolved), "shape": result.shape, "output": saved}
     rows = [*resolved._rows(), ("result", f"{result.shape}" + (f", saved in {saved}" if saved else ""))]
+    if beyond := misfit(call.op.geometry(arguments), resolved):
+        data["warning"] = f"Without a scale, {beyond}. {ADVICE}"
+        rows.append(("warning", data["warning"]))
     if score:
         out_dtype = resolved.settings["out_dtype"]
         scored = compare(call.op.reference(**call.arguments), result, dtype=out_dtype if is_format(out_dtype) else None)

@@ -15,6 +15,7 @@ _STAGES = {
     "accumulate.align": "the alignment of terms to the largest one",
     "accumulate.round": "the accumulator's rounding",
     "spill.partial": "the storing and adding of partial sums",
+    "rescale": "the scaling back of the sums",
     "output": "the rounding of the result",
 }
 """Those that any op may have. Ops and kernels add their own."""

@@ -1,7 +1,7 @@
 """The ops that one site of a model runs, on the device that it was given."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import covers
+from tiletwin._devices.scaling import bare_fp8
 from tiletwin._errors import NotModelledError
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import BF16
@@ -20,6 +21,7 @@ from tiletwin._ops.composer import Composer
 from tiletwin._ops.definitions.attention import for_each_head, weighed
 from tiletwin._ops.matmul.shapes import shapes_of_any_size
 from tiletwin._ops.op import Op
+from tiletwin._ops.overflow import misfit
 from tiletwin._timing.estimate import product_extents
 
 _Extents = tuple[int, int, int, int]
@@ -54,6 +56,7 @@ class Arithmetic(Composer):
         self.saves_inputs = ledger.wants_inputs(site)
         self.is_library = bool(device._preset) and device.settings["preset"] == self.hosting.usual_preset(device)
         """Whether calls go as they are to the chip's usual library."""
+        self._may_overflow = bool(bare_fp8(device))
         self._variants: dict[Hashable, Self] = {}
 
     def given(self, **settings: object) -> Self:
@@ -62,6 +65,12 @@ class Arithmetic(Composer):
         if key not in self._variants:
             device = self.device.replace(**{name: x for name, x in key if name not in self.device.settings})
             self._variants[key] = self.on(device)
+        return self._variants[key]
+
+    def derived(self, key: Hashable, change: Callable[[Device], Device]) -> Self:
+        """With its products on a changed device. `key` names the change."""
+        if key not in self._variants:
+            self._variants[key] = self.on(change(self.device))
         return self._variants[key]
 
     def on(self, device: Device, vectors: Device | None = None) -> Self:
@@ -100,6 +109,8 @@ class Arithmetic(Composer):
         self.ledger.assumed.update(evidence.assumed)
         if self.ledger.watcher:
             self.ledger.watcher.resolved(name, device)
+        if self._may_overflow and "product" in op.steps and (beyond := misfit(op.geometry(arguments), device)):
+            self.ledger.misfits.setdefault(self.site.name or self.site.op, beyond)
         if self.saves_inputs:
             self.ledger.save(self.site, op, arguments, self.device if "product" in op.steps else self.vectors)
         if "product" in op.steps and (extents := _extents(op, arguments)):

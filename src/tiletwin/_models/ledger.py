@@ -13,6 +13,7 @@ import numpy as np
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
+from tiletwin._devices.scaling import ADVICE
 from tiletwin._errors import InputError
 from tiletwin._files.atomic import replacing
 from tiletwin._formats.cast import widen
@@ -61,6 +62,8 @@ class Ledger:
         self.exact_calls: Counter[str] = Counter()
         """Of the ops in `approximate`, where a frontend tells one call from another."""
         self.assumed: set[str] = set()
+        self.misfits: dict[str, str] = {}
+        """By place, how an operand first lay beyond the range of an fp8 format with no scale."""
         self.copies: Counter[str] = Counter()
         self.matmuls: Counter[MatmulKind] = Counter()
 
@@ -129,6 +132,13 @@ class Ledger:
     def ops(self) -> dict[str, dict[str, int]]:
         return {"device": dict(self.on_device.most_common()), "cpu": dict(self.on_cpu.most_common())}
 
+    def _warnings(self) -> list[str]:
+        if not self.misfits:
+            return []
+        (place, beyond), *others = self.misfits.items()
+        more = f" So it is in {len(others)} more {'places' if others[1:] else 'place'}." * bool(others)
+        return [f"In {place}, {beyond}.{more} {ADVICE}"]
+
     def report(self) -> RunReport:
         selectors = [override.selector for override in self._overrides] + self._to_save
         inexact = sum(self.on_device[op] - self.exact_calls[op] for op in self.approximate)
@@ -142,6 +152,7 @@ class Ledger:
             matmul_time=predict_time(self.matmuls),
             saved=list(self._saved.values()),
             unused_selectors=[selector for selector in selectors if selector not in self._matched],
+            warnings=self._warnings(),
             calls={"exact": self.on_device.total() - inexact, "approximate": inexact},
             why_approximate={op: sorted(reasons) for op, reasons in self.why_approximate.items()},
             memory=self.memory,

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeAlias
 
 from tiletwin._devices.base import Device
+from tiletwin._devices.scaling import displacing
 from tiletwin._devices.settings import parse_list, word
 from tiletwin._errors import DeviceError
 
@@ -53,7 +54,7 @@ def read_overrides(given: OverridesLike, device: Device) -> list[Override]:
         if isinstance(change, str) and word(change) == CPU:
             overrides.append(Override(selector, None))
             continue
-        settings = parse_list(change) if isinstance(change, str) else change
+        settings = displacing(device, parse_list(change) if isinstance(change, str) else change)
         device.replace(**settings)
         overrides.append(Override(selector, settings))
     return overrides

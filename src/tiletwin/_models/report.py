@@ -90,6 +90,8 @@ class RunReport(Record):
     """The reasons by op, where they are known."""
     memory: MemoryUse | None = None
     """Where the framework allocates through the device, as llama.cpp does."""
+    warnings: list[str] = field(default_factory=list)
+    """Settings that spoil the result, with their cure."""
 
     def _remark(self, op: str) -> str:
         if op in self.rejected:
@@ -108,6 +110,7 @@ class RunReport(Record):
             *(("approximate", f"{op}: {why}") for op, reasons in self.why_approximate.items() for why in reasons),
             *(("assumed", choice) for choice in self.assumed),
             *(("saved for", saved.command) for saved in self.saved),
+            *(("warning", warning) for warning in self.warnings),
             *(("warning", f"{selector} matched no op") for selector in self.unused_selectors),
             ("calls", ", ".join(f"{count} {kind}" for kind, count in self.calls.items())),
         ]

@@ -9,6 +9,7 @@ from tiletwin._arrays import Array
 from tiletwin._cluster import Client
 from tiletwin._devices.base import Device
 from tiletwin._ops.family import core_of
+from tiletwin._ops.peaks import Peaks
 from tiletwin._parallel import Progress, Task, run_all
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Execution:
     client: Client | None = None
     row_numbers: Array | None = None
     """For a part of a call, where its lines stand among the whole call's. A kernel may go by their addresses."""
+    peaks: Peaks | None = None
+    """For a part of a product, those of the whole call."""
 
     @cached_property
     def core(self) -> "Core":

@@ -127,6 +127,9 @@ class Hosting(Protocol):
     def for_operands(self, device: Any, a: Format, b: Format) -> Device:
         """The device for a call that names its operands' formats itself."""
 
+    def for_gradient(self, device: Any, side: int, meets_weight: bool) -> Device:
+        """The device for a product of the backward pass, whose operand on this side is a gradient."""
+
     def for_stored(self, device: Any, own: Format, tiles: str, is_weight: bool) -> Device:
         """Fill in the formats for a right operand that a file holds, whose values fit `own` and `tiles`."""
 

@@ -29,6 +29,7 @@ from tiletwin._ops.family import family_of, kernel_of
 from tiletwin._ops.geometry import Arguments, Geometry
 from tiletwin._ops.mistake import Mistake
 from tiletwin._ops.options import OpOption
+from tiletwin._ops.peaks import Peaks
 from tiletwin._parallel import Progress, thread_count
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -169,11 +170,12 @@ class Op:
         progress: Progress | None = None,
         client: Client | None = None,
         row_numbers: Array | None = None,
+        peaks: Peaks | None = None,
     ) -> Array:
         """For arguments that have been read, and whose geometry has been checked."""
         chosen = self.resolve(device, arguments)
         return self.stages_on(chosen)(
-            Execution(chosen, thread_count(threads), progress, client, row_numbers), **arguments
+            Execution(chosen, thread_count(threads), progress, client, row_numbers, peaks), **arguments
         )
 
     def widened(self, arguments: Arguments) -> dict[str, Any]:

@@ -19,13 +19,15 @@ from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError
 from tiletwin._formats.blocks import spread
 from tiletwin._formats.cast import widen
+from tiletwin._formats.scaling import BLOCK, BY_BLOCKS, peaks_of
 from tiletwin._formats.tile_formats import FACE
 from tiletwin._ops.catalogue import find_op
 from tiletwin._ops.family import family_of
 from tiletwin._ops.geometry import Dependence, Geometry
 from tiletwin._ops.op import Op
+from tiletwin._ops.peaks import Peaks
 from tiletwin._parallel import Progress, ceil_div
-from tiletwin._units.panels import Side
+from tiletwin._units.panels import SIDES, Side
 
 MOST_OUTPUTS = 2**19
 MOST_PRODUCTS = 2**27
@@ -51,6 +53,8 @@ class OpCall:
     threads: int | None = None
     client: Client | None = None
     row_numbers: Array | None = None
+    outside: Peaks | None = None
+    """For a part of a product, the peaks of the whole."""
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -81,7 +85,8 @@ class OpCall:
 
     def run(self, device: Device, progress: Progress | None = None) -> Array:
         shape, client = self.shape, self.client if self.op.spreads else None
-        return self.op.run(device, self.arguments, self.threads, progress, client, self.row_numbers).reshape(shape)
+        result = self.op.run(device, self.arguments, self.threads, progress, client, self.row_numbers, self.outside)
+        return result.reshape(shape)
 
     @cached_property
     def reference(self) -> Array:
@@ -94,6 +99,18 @@ class OpCall:
         if not self.geometry.scales or (scales := self.inputs.get(self.geometry.scales[side])) is None:
             return values
         return np.asarray(values * spread(scales.values.astype(np.float64), scales.block, self.depth, -1 - side))
+
+    @cached_property
+    def _peaks(self) -> Peaks:
+        """Of a matrix product, under the scales that the whole call has."""
+        factors = [self.inputs[name] for name in self.geometry.factors]
+
+        def find(scaling: str) -> list[Array]:
+            lying = (x.values.mT if x.axes == "nk" else x.values for x in factors)
+            with np.errstate(invalid="ignore"):
+                return [peaks_of(x, side, scaling) for side, x in zip(SIDES, lying, strict=True)]
+
+        return self.outside or Peaks(find)
 
     def addends(self) -> dict[str, Array]:
         """What is added to a matrix product, each broadcast to (batch, row, column)."""
@@ -130,7 +147,11 @@ class OpCall:
             np.moveaxis(values, axis, 0)[positions < 0] = 0
             return values
 
-        return self._laid_out(taken)
+        def peaks(scaling: str) -> list[Array]:
+            blocks = order[::BLOCK].clip(0) // BLOCK if scaling in BY_BLOCKS else [0]
+            return [np.take(x, blocks, -1 - side) for side, x in enumerate(self._peaks[scaling])]
+
+        return replace(self._laid_out(taken), outside=self.outside and Peaks(peaks))
 
     def reordered(self, device: Device, seed: int) -> Array:
         """The device's result, with its sums taken in another order."""
@@ -186,10 +207,14 @@ class OpCall:
             values = np.broadcast_to(x.values, (*batch, *x.values.shape[-len(x.axes) :]))
             return np.stack([cut(values[np.unravel_index(number, batch)], x.axes) for number in window.batches])
 
+        def peaks(scaling: str) -> list[Array]:
+            return [part_of(Dependence(*x)) for x in zip(self._peaks[scaling], ("mk", "kn"), strict=True)]
+
         across = 1 if any("m" in x.axes for x in self.inputs.values()) else 2
         numbers = (window.batches[:, None] * self.shape[across] + window[across]).reshape(-1)
         numbers = numbers if self.row_numbers is None else self.row_numbers[numbers]
-        return replace(self._laid_out(part_of), client=None, row_numbers=numbers)
+        outside = Peaks(peaks) if self.geometry.factors else None
+        return replace(self._laid_out(part_of), client=None, row_numbers=numbers, outside=outside)
 
     def affordable_part(self) -> OpCall:
         """The whole call, or a seeded sample of it if that is large."""

@@ -25,6 +25,17 @@ def observing(observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
+@contextmanager
+def starting_at(first: int) -> Iterator[None]:
+    """The products that run here are a later part of K."""
+    observer = _observer.get()
+    if observer is None:
+        yield
+        return
+    with observing(lambda stage, values, k: observer(stage, values, k and slice(first + k.start, first + k.stop))):
+        yield
+
+
 def is_observed() -> bool:
     return _observer.get() is not None
 

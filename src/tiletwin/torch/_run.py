@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tiletwin._devices import lookup
 from tiletwin._devices.base import Device
+from tiletwin._devices.scaling import is_scaling
 from tiletwin._errors import InputError, NotModelledError
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import OverridesLike, Site
@@ -23,6 +24,7 @@ from tiletwin.torch._left_ops import as_on_a_card
 from tiletwin.torch._ops import MATRIX_OPS, Op
 from tiletwin.torch._places import Places
 from tiletwin.torch._results import blank_results, filled
+from tiletwin.torch._scaling import ScaledProducts
 from tiletwin.torch._unit import (
     MetaSite,
     RejectedError,
@@ -110,6 +112,7 @@ class Run(FrontendRun):
         else:
             self._ops = _ops.EVERY_OP if hosting.takes_vector_ops(device) else MATRIX_OPS
         self._weights: Weights = WeakIdKeyDictionary()
+        self._scaled = ScaledProducts()
         self._units: dict[Hashable, TensorSite | None] = {}
 
     def _take_over(self, stack: ExitStack) -> None:
@@ -231,6 +234,8 @@ class Run(FrontendRun):
                 args = tuple(x.bfloat16() if getattr(x, "dtype", None) == torch.float16 else x for x in args)
             unit = self._site_for(op, tensors, writes=target is not None and op != "rms_norm")
             if unit is not None:
+                if op in MATRIX_OPS and is_scaling(unit.arithmetic.device):
+                    unit = self._scaled.site_for(unit, args)
                 result = filled(blank(), run(unit, *args, **kwargs), target, on_meta=isinstance(unit, MetaSite))
                 if unit.is_native and op in MATRIX_OPS and is_cudnns(unit.arithmetic.site):
                     unit.arithmetic.mark_approximate("cuDNN's kernels are not modelled")

@@ -14,9 +14,11 @@ from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
 from tiletwin._devices.counterfactuals import covers, every_stage
 from tiletwin._devices.lookup import DeviceLike
+from tiletwin._devices.scaling import ADVICE
 from tiletwin._devices.settings import Change
 from tiletwin._ops.family import family_of
 from tiletwin._ops.op_call import OpCall, read_call
+from tiletwin._ops.overflow import misfit
 from tiletwin._parallel import Progress
 from tiletwin._records import Record
 from tiletwin._scoring.compare import compare, gain, norm
@@ -225,6 +227,9 @@ def explain(
     after = meter.error(remedy) if remedy else whole
     others = (trial.device for trial in trials if trial.on_card)
     floor = min(whole, after, *map(meter.error, (*variants(call, chosen, advice.finest(chosen)), *others)))
+    summary = _sentence(whole, cause, difference(chosen, remedy) if remedy else {}, left, after, floor)
+    if beyond := misfit(whole_call.geometry, chosen):
+        summary += f" Without a scale, {beyond}. {ADVICE}"
     return Explanation(
         op=call.op.name,
         device=chosen,
@@ -235,7 +240,7 @@ def explain(
         what_ifs=tuple(trials),
         remedy=remedy,
         floor=floor,
-        summary=_sentence(whole, cause, difference(chosen, remedy) if remedy else {}, left, after, floor),
+        summary=summary,
         trace=steps,
         _arrays=(call.reference, prediction),
     )

@@ -9,9 +9,11 @@ from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError, NotModelledError
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, fitting_modes, is_integer, mode_of
 from tiletwin._families.matrix.modes import Mode, Pair
+from tiletwin._families.matrix.scaling_settings import ONLY_LINEAR, fp8_formats
 from tiletwin._families.matrix.schedule_settings import SCHEDULE
 from tiletwin._formats.blocks import holds_scales
 from tiletwin._formats.catalogue import BF16, FP32, FP64, TF32, Format
+from tiletwin._formats.scaling import usual_rule
 from tiletwin._ops.matmul.engine import Matrices
 from tiletwin._parallel import ceil_div
 from tiletwin._units.panels import Side
@@ -41,6 +43,9 @@ def nearest_inputs(modes: Iterable[Mode], own: Pair) -> Pair:
 @functools.lru_cache(maxsize=4096)
 def resolved(device: MatrixDevice, own: Pair = (BF16, BF16)) -> MatrixDevice:
     """Fill in every default of a matmul whose operands arrive in the formats `own`."""
+    if device.scaling:
+        rule = device.scale_rule or usual_rule(device.scaling)
+        device = device.replace(dtype=device.dtype or fp8_formats(device._chip)[0], accumulate=FP32, scale_rule=rule)
     if device.dtype is None:
         modes = fitting_modes(device)
         unscaled = [mode for mode in modes if mode.scale is None]
@@ -82,6 +87,8 @@ def _for_vectors(device: MatrixDevice, request: Request) -> MatrixDevice:
 
 
 def complete(device: MatrixDevice, request: Request, preferred: Mapping[str, object]) -> MatrixDevice:
+    if device.scaling and request.steps - {"add"} != {"product"}:
+        raise NotModelledError(f"{ONLY_LINEAR}. Leave it out for {request.op}.")
     device = device.replace(**{key: value for key, value in preferred.items() if key not in device.settings})
     if is_integer(device) and request.steps - {"add"} != {"product"}:
         raise NotModelledError(ONLY_PRODUCTS)
@@ -94,6 +101,8 @@ def complete(device: MatrixDevice, request: Request, preferred: Mapping[str, obj
 
 
 def with_scales(device: MatrixDevice, operands: dict[Side, Matrices]) -> MatrixDevice:
+    if device.scaling:
+        raise InputError("scaling finds the scales itself, so it takes no scale_a or scale_b.")
     scaled = {side: (x.values, x.scales) for side, x in operands.items() if x.scales is not None}
     modes = [mode for mode in fitting_modes(device) if mode.scale]
     if not modes:

@@ -16,6 +16,7 @@ from tiletwin._errors import DeviceError, NotModelledError, unknown
 from tiletwin._families.matrix.kernel_settings import KernelSettings
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._families.matrix.modes import SWITCHES, MatrixChip, Mode, Pair
+from tiletwin._families.matrix.scaling_settings import ScalingSettings
 from tiletwin._families.matrix.schedule_settings import SCHEDULE, ScheduleSettings
 from tiletwin._families.matrix.shader_cores import FMA, core_modes
 from tiletwin._formats.blocks import BLOCK_FORMATS
@@ -33,6 +34,7 @@ from tiletwin._formats.catalogue import (
     is_format,
     spelling,
 )
+from tiletwin._formats.scaling import usual_rule
 
 TF32X3 = "tf32x3"
 MOST_LANES = 4096
@@ -75,7 +77,7 @@ def element_format(operand_format: str) -> Format:
 
 
 @dataclass(frozen=True, repr=False)
-class MatrixDevice(KernelSettings, ScheduleSettings):
+class MatrixDevice(ScalingSettings, KernelSettings, ScheduleSettings):
     _family = "matrix"
     _chip: MatrixChip
     preset: str | None = setting(*preset_setting(_family))
@@ -124,6 +126,8 @@ class MatrixDevice(KernelSettings, ScheduleSettings):
         return mode.evidence_for(_inputs(self) or mode.pairs[0])
 
     def _schedule_evidence(self) -> Evidence | None:
+        if self.scaling:
+            return self._scaling_evidence(self.scale_rule or usual_rule(self.scaling))
         schedules = {
             "split_k": self.split_k not in (None, 1),
             **{key: getattr(self, key) for key in ("promote_every", "short_first", "k_lanes", "c_after_sum")},
@@ -143,6 +147,7 @@ class MatrixDevice(KernelSettings, ScheduleSettings):
         if operands and self.dtype != TF32X3 and TF32X3 in operands:
             raise NotModelledError(f"{TF32X3} splits both operands, so it cannot be one of a pair.")
         self._check_schedule()
+        self._check_scaling(self._chip)
         if self.scale_dtype and (self.k_lanes or self.short_first or (self.split_step or 64) % 64):
             raise NotModelledError("Block scales take no k_lanes or short_first, and a split_step of whole 64s.")
         if self.dtype == "fp32" and not self.promote_every:

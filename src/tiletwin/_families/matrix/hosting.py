@@ -6,9 +6,12 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
+from tiletwin._devices.scaling import outside_scaling
 from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.scaling_settings import fp8_formats
 from tiletwin._families.matrix.shader_cores import core_modes
 from tiletwin._formats.catalogue import FP32, Format
+from tiletwin._formats.scaling import BLOCK, BY_BLOCKS
 from tiletwin._ops.catalogue import resolve
 
 HAS_TILED_MEMORY = False
@@ -43,9 +46,20 @@ def for_operands(device: MatrixDevice, a: Format, b: Format) -> MatrixDevice:
     return device.replace(dtype=(a, b))
 
 
+def for_gradient(device: MatrixDevice, side: int, meets_weight: bool) -> MatrixDevice:
+    """What torchao's and Transformer Engine's recipes change in the backward pass. The user's settings stand."""
+    if device.scaling in BY_BLOCKS:  # only a weight is scaled in squares
+        return device if meets_weight else device.replace(scaling="block_1d")
+    if device.scaling == "tensor" and not device.dtype:
+        formats = fp8_formats(device._chip)
+        device = device.replace(dtype=(formats[0], formats[-1]) if side else (formats[-1], formats[0]))
+    is_promoted = device.scaling and device.architecture in ("ada", "hopper") and not device.use_fast_accum
+    return device.replace(promote_every=device.promote_every or BLOCK) if is_promoted else device
+
+
 def for_stored(device: MatrixDevice, own: Format, tiles: str, is_weight: bool) -> Device:
     operand = np.zeros((1, 1), own.storage)
-    return resolve("matmul", operand, operand, device=device)
+    return resolve("matmul", operand, operand, device=device if is_weight else outside_scaling(device))
 
 
 def as_stored(device: MatrixDevice, rows: Array) -> Array:

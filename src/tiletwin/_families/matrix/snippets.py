@@ -4,6 +4,7 @@ from tiletwin._devices.settings import split_pair
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, is_integer
 from tiletwin._families.matrix.shader_cores import core_modes
 from tiletwin._formats.catalogue import UNIT_FORMATS, find_format
+from tiletwin._formats.scaling import BLOCK, BY_BLOCKS
 from tiletwin._ops.op_call import OpCall
 
 _F = "torch.nn.functional."
@@ -29,8 +30,43 @@ def _torch_type(name: str | None) -> str:
     return f"torch.{find_format(name, UNIT_FORMATS).storage.name}"
 
 
+def _scaled_product(device: MatrixDevice) -> list[str]:
+    """Finds the scales as `scale_rule` does."""
+    out, fast = _torch_type(device.out_dtype), not (device.promote_every or device.scaling in BY_BLOCKS)
+    plain = "(top / peak.double().clamp(min=1e-12)).float()"
+    scales = {
+        "torchao": [f"before = {plain}", "after = 1 / before"],
+        "power_of_two": [f"before = 2.0 ** (torch.frexp({plain})[1] - 1)", "after = 1 / before"],
+        "deepgemm": ["after = peak.clamp(min=1e-4) / top", "before = 1 / after"],
+    }[str(device.scale_rule)]
+    peak, factor = (
+        {"tensor": "x.abs().amax()", "row": "x.abs().amax(1, keepdim=True)"}.get(str(device.scaling)),
+        "before",
+    )
+    first, second = map(_torch_type, split_pair(str(device.dtype)))
+    rows = ("", "")
+    if peak is None:
+        peak = f"{_F}max_pool2d(x.abs()[None], (rows, {BLOCK}), ceil_mode=True)[0]"
+        factor = f"before.repeat_interleave(rows, 0).repeat_interleave({BLOCK}, 1)[: len(x), : x.shape[1]]"
+        rows = (", 1", f", {BLOCK if device.scaling == 'block' else 1}")
+    turned = ".T" * (device.scaling != "tensor")
+    return [
+        f"def to_fp8(x, dtype{', rows' * bool(rows[0])}):",
+        "    x, top = x.float().contiguous(), torch.finfo(dtype).max",
+        *(f"    {line}" for line in (f"peak = {peak}", *scales)),
+        f"    return (x * {factor}).clamp(-top, top).to(dtype), after",
+        f"a, scale_a = to_fp8(a, {first}{rows[0]})",
+        f"b, scale_b = to_fp8(b.T, {second}{rows[1]})",
+        *["scale_a = scale_a.T.contiguous().T"] * bool(rows[0]),
+        *["scale_b = scale_b.T.contiguous().T"] * (device.scaling == "block_1d"),
+        f"y = torch._scaled_mm(a, b.T, scale_a, scale_b{turned}, out_dtype={out}, use_fast_accum={fast})",
+    ]
+
+
 def _product(device: MatrixDevice) -> list[str]:
     dtype, out = split_pair(str(device.dtype))[0], _torch_type(device.out_dtype)
+    if device.scaling:
+        return _scaled_product(device)
     if device.scale_dtype:
         return [
             f"# Quantise a and b to {dtype} along K, and lay the scales out as cuBLAS wants them.",
@@ -85,7 +121,7 @@ def code(call: OpCall, device: MatrixDevice) -> list[str]:
     if not geometry.factors:
         plain = f"torch.{call.op.name}({', '.join(call.op.required)})"
         return [*casts, f"y = {_CALLS.get(call.op.name, plain).format_map(call.spelled())}"]
-    lines = [] if device.scale_dtype else casts
+    lines = [] if device.scale_dtype or device.scaling else casts
     if _has_epilogue(call, device):
         return [
             *lines,
@@ -100,7 +136,7 @@ def code(call: OpCall, device: MatrixDevice) -> list[str]:
 
 
 def caveat(call: OpCall, device: MatrixDevice) -> str | None:
-    if device.evidence.approximate and device.preset:
+    if device.evidence.approximate and (device.preset or device.scaling):
         return f"The card's bits may differ from those scored: {device.evidence.source}."
     if device.evidence.approximate:
         return f"The scores are for plain IEEE steps. PyTorch's own {call.op.name} takes others, and gives other bits."

@@ -7,6 +7,7 @@ from tiletwin._ops.op_call import OpCall
 
 # Four and six bits are of use only under block scales. PyTorch refuses a product of two e5m2 operands.
 _NOT_ALONE = ("e3m2", "e2m3", "e2m1", "e5m2", "e5m2fnuz")
+_SCALING_EFFORT = {None: 1, "tensor": 1.01, "row": 1.02}
 
 
 def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
@@ -28,7 +29,8 @@ def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
             extras = [*each("out_dtype", (name, "fp32")), {"accumulate": "fp16"}]
         elif element_format(split_pair(name)[0]).storage.itemsize == 1:
             promotions = each("promote_every", (None,) if name in scaled else (None, 128))
-            extras = crossed(each("out_dtype", ("bf16", "fp32")), promotions)
+            scalings = [*crossed(each("scaling", (None, "tensor", "row")), promotions), {"scaling": "block"}]
+            extras = crossed(each("out_dtype", ("bf16", "fp32")), scalings)
         elif name == "tf32" and device._chip.vendor == "NVIDIA":  # the snippet's cuBLAS rounds, where the unit cuts
             extras = [{"input_rounding": "nearest_away"}]
         else:
@@ -41,4 +43,5 @@ def effort(device: MatrixDevice) -> float:
     names = (*split_pair(str(device.dtype)), str(device.out_dtype))
     a, b, out = (0.5 if fmt.name == "e2m1" else fmt.storage.itemsize for fmt in map(element_format, names))
     passes = {TF32X3: 3, "fp32": 4}.get(names[0], 1) * (1.1 if device.promote_every else 1)
+    passes *= _SCALING_EFFORT.get(device.scaling, 1.15)
     return (a + b + out / 4) * passes

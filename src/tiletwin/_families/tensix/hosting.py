@@ -44,6 +44,10 @@ def for_operands(device: TensixDevice, a: Format, b: Format) -> TensixDevice:
     return device
 
 
+def for_gradient(device: TensixDevice, side: int, meets_weight: bool) -> TensixDevice:
+    return device
+
+
 def for_stored(device: TensixDevice, own: Format, tiles: str, is_weight: bool) -> TensixDevice:
     first, second = split_pair(device.dtype or f"bf16/{tiles}")
     out_dtype = device.out_dtype or {"fp32": "fp32", "tf32": "fp32", "fp16": None}.get(first, "bf16")

@@ -8,6 +8,7 @@ from tiletwin._arrays import Array
 from tiletwin._devices.base import Device
 from tiletwin._ops.family import engine_of
 from tiletwin._ops.matmul.engine import Engine, Matrices
+from tiletwin._ops.matmul.scaling import recipe_of
 from tiletwin._ops.matmul.tiling import pack_b
 from tiletwin._units.panels import Packed
 
@@ -19,6 +20,10 @@ class Prepared:
         self.shape, self.dtype, self._asked = values.shape, values.dtype, asked
         self.device = asked.replace(dtype=chosen.settings["dtype"]) if asked._preset else chosen
         """The device, with the formats that the operand was cast for."""
+        self._scales: Array | None = None
+        if recipe := recipe_of(chosen):
+            fitted = recipe.fitted(1, operand.values)
+            operand, self._scales = Matrices(fitted.values), fitted.with_one_batch_axis().scales
         # A library chooses its kernel by the other operand's shape too, and another kernel may need another layout.
         self._original = operand.map(np.copy) if asked._preset else None
         self._layouts: dict[Hashable, Packed] = {}

@@ -8,6 +8,7 @@ from tiletwin._errors import InputError, NotModelledError
 from tiletwin._families.matrix.defaults import resolved
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, mode_of
 from tiletwin._formats.catalogue import FP32, find_format, is_format, spelling
+from tiletwin._formats.scaling import BY_BLOCKS
 from tiletwin._timing import vector
 from tiletwin._timing.calibration import shipped
 from tiletwin._timing.gpu import attention
@@ -61,6 +62,7 @@ def _tensor_cores(device: MatrixDevice) -> GemmArithmetic:
     traits = [f"{TF32X3 if full.dtype == TF32X3 else '16-bit' if size == 2 else kind} operands"]
     traits += [name for name in ("split_k", "promote_every") if getattr(device, name)]
     traits += [f"scales for blocks of {full.scale_block}"] * bool(full.scale_block)
+    traits += [FP8_BLOCKS] * (device.scaling in BY_BLOCKS)
     notes = ["The time includes quantising a from 16 bits, as the timed library does."] * (model in (GEMM_8, GEMM_4))
     if full.accumulate == "fp16":
         traits.append("an fp16 accumulator")

@@ -8,9 +8,10 @@ from tiletwin._devices.request import Request
 from tiletwin._devices.settings import Change, join_pair, split_pair
 from tiletwin._families.matrix.device import MatrixDevice, element_format, fitting_modes, has_unit_for, is_integer
 from tiletwin._families.matrix.presets.pytorch.vector import SOURCE, tensor_format, unmodelled
+from tiletwin._families.matrix.scaling_settings import fp8_formats
 from tiletwin._families.matrix.schedule_settings import SCHEDULE
 from tiletwin._families.matrix.shader_cores import FMA, core_modes
-from tiletwin._formats.catalogue import FP16, TF32
+from tiletwin._formats.catalogue import FP16, FP32, TF32
 from tiletwin._ops.matmul.shapes import shapes_of_any_size
 
 _PROMOTION = 128
@@ -37,6 +38,8 @@ _RECORDED = {(m, k, n) for m in (100, 250, 1000, 4000) for k, n in ((9728, 2560)
 
 def _formats(device: MatrixDevice, request: Request, by_vector: bool) -> Change:
     """A product with a vector never takes TF32, and `dot` never takes the matrix unit."""
+    if device.scaling and not device.dtype:
+        device = device.replace(dtype=fp8_formats(device._chip)[0])
     is_narrow = all(fmt.storage.itemsize == 1 for fmt in request.own)
     dtype = device.dtype or (join_pair(*request.own) if is_narrow else tensor_format(device, request))
     if not device.dtype and dtype == "fp32" and device.allow_tf32 and not by_vector and has_unit_for(device, TF32):
@@ -52,7 +55,9 @@ def _formats(device: MatrixDevice, request: Request, by_vector: bool) -> Change:
         elif dtype == "fp16" and device.allow_fp16_accumulation and device._chip.vendor == "NVIDIA":
             settings["accumulate"] = None if device.instruction else FP16.name
     elif element_format(split_pair(dtype)[0]).storage.itemsize == 1:
-        settings["out_dtype"] = "bf16"
+        # A library that scales returns the format that it was given.
+        is_returned = device.scaling and request.own[0] in (FP16, FP32)
+        settings["out_dtype"] = request.own[0].name if is_returned else "bf16"
         if device.architecture in ("ada", "hopper") and not device.use_fast_accum:
             modes = fitting_modes(device.replace(dtype=dtype))
             settings["promote_every"] = None if modes[0].scale else _PROMOTION
