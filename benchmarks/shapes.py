@@ -2,7 +2,9 @@
 
 import tracemalloc
 from functools import partial
+from itertools import product
 
+import ml_dtypes
 import numpy as np
 from harness import arguments, ratio, report, seconds
 
@@ -13,11 +15,23 @@ DEVICES = ("h100:dtype=bf16", "n150:dtype=bf16,math_fidelity=HiFi4")
 SHAPES = {
     "one row": ((1, 4096), (4096, 4096), True),
     "32 rows": ((32, 4096), (4096, 4096), True),
-    "one row, not prepared": ((1, 4096), (4096, 4096), False),
     "attention scores": ((32, 512, 64), (32, 64, 512), False),
     "attention values": ((32, 512, 512), (32, 512, 64), False),
     "K = 256,000": ((32, 256_000), (256_000, 64), False),
 }
+UNPREPARED = {
+    "float32": lambda w: w,
+    "float32, transposed": lambda w: w.T,
+    "bf16, transposed": lambda w: w.astype(ml_dtypes.bfloat16).T,
+}
+
+
+def weights(options, normal):
+    row, w = normal((1, 4096)), normal((4096, 4096))
+    for device, (form, make) in product((*DEVICES, "h100:dtype=fp16", "h100:dtype=e4m3"), UNPREPARED.items()):
+        if options.only in (name := f"{device}, one row, unprepared {form}"):
+            run = partial(tw.matmul, row, make(w), device=device, threads=options.threads)
+            report(name, ratio(run, partial(np.matmul, row, w), options.repeats), 8)
 
 
 def main():
@@ -25,6 +39,7 @@ def main():
     normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     predict = partial(tw.matmul, threads=options.threads)
 
+    weights(options, normal)
     for device in DEVICES:
         for name, (a_shape, b_shape, is_weight) in SHAPES.items():
             if options.only in f"{device}, {name}":

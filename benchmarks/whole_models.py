@@ -11,7 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import gguf
 import torch
 from harness import arguments, ratio, report
 from transformers import AutoModelForCausalLM
@@ -80,12 +79,9 @@ def memory(options, folder):
         "TinyLlama's shape": random_models.llama(folder / "big", "F16", **shape),
     }
     for name, path in files.items():
-        parameters = sum(int(tensor.n_elements) for tensor in gguf.GGUFReader(path).tensors)
         for device in (WORMHOLE, "h100:dtype=bf16"):
             peak = peak_bytes("generate", path, "--device", device, "-n", 4, "--threads", options.threads)
-            report(
-                f"{name}, {device}: bytes a parameter past 1 GB", (peak - 1e9) / parameters, 8, f"{peak / 1e9:.1f} GB"
-            )
+            report(f"{name}, {device}: peak GB", peak / 1e9, 3.5)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,11 @@ class Decode(LaneKernel):
         return decoded(codes, self.fmt)
 
 
+class DecodeByShifts(Decode):
+    def compute(self, codes):
+        return decoded(codes, self.fmt, keeps_payloads=True)
+
+
 class RoundTrip(Decode):
     def compute(self, x):
         return decoded(encoded(x, self.fmt), self.fmt)
@@ -43,6 +48,7 @@ def every_value(fmt):
 def test_every_code_has_the_value_that_numpy_gives_it(fmt):
     codes, values = every_value(fmt)
     assert_same_bits(Decode(fmt).apply(np.float32, codes), values)
+    assert_same_bits(DecodeByShifts(fmt).apply(np.float32, codes), values)
 
 
 @pytest.mark.parametrize("fmt", [BF16, FP16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E3M2, E2M3, E2M1])

@@ -85,8 +85,8 @@ def test_the_logits_are_the_matmul_of_the_saved_inputs(files, tmp_path, kind, dt
 def test_weights_are_converted_once(files, monkeypatch):
     from tiletwin._models import weights
 
-    shapes, pack_b = [], weights.pack_b
-    monkeypatch.setattr(weights, "pack_b", lambda *given: shapes.append(given[1].values.shape) or pack_b(*given))
+    shapes, lay_out = [], weights.lay_out
+    monkeypatch.setattr(weights, "lay_out", lambda b, *more: shapes.append(b.values.shape) or lay_out(b, *more))
     with tw.ggml.Model(files["Q8_0"], "n150") as model:
         model.generate("One", 3)
         model.generate("And another", 3)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tiletwin._arrays import Array
+from tiletwin._devices.base import Device
 from tiletwin._models.arithmetic import Arithmetic
-from tiletwin._ops.definitions.matmul import prepare
-from tiletwin._ops.matmul.engine import Engine
-from tiletwin._ops.matmul.prepared import Prepared
+from tiletwin._ops.family import engine_of
+from tiletwin._ops.matmul.prepared import LaidOut, Prepared, lay_out, layout_of
 from tiletwin._ops.matmul.scales import as_operand
-from tiletwin._ops.matmul.tiling import pack_b
-from tiletwin._units.panels import Packed
+from tiletwin._ops.matmul.scaling import recipe_of
 
 Read = Callable[[], Array]
 _Form = TypeVar("_Form")
@@ -39,19 +38,20 @@ class Origin(NamedTuple):
 class _Borrowed(Prepared):
     """It is made for one product, since holding on to a framework's memory would keep that from being freed."""
 
-    def __init__(self, origin: Origin, unit: Arithmetic, layouts: dict[Hashable, Packed]) -> None:
+    def __init__(self, origin: Origin, unit: Arithmetic, layouts: dict[Hashable, LaidOut]) -> None:
         self.shape, self.dtype, self.device = origin.shape, origin.dtype, unit.device
         self._origin, self._layouts = origin, layouts
 
-    def _packed_for(self, engine: Engine, threads: int) -> Packed:
-        if packed := self._layouts.get(engine.layout):
-            return packed
-        operand = engine.admit(1, as_operand(1, self._origin.read(), None)).with_one_batch_axis()
-        if packed := engine.in_place(operand):
-            return packed
-        packed = self._layouts[engine.layout] = pack_b(engine, operand, threads)
+    def _laid_out(self, device: Device, threads: int) -> LaidOut:
+        if found := self._layouts.get(layout := layout_of(device)):
+            return found
+        operand, engine = as_operand(1, self._origin.read(), None), engine_of(device)
+        if not recipe_of(device) and (panels := engine.in_place(operand.with_one_batch_axis())):
+            engine.admit(1, operand)
+            return LaidOut(panels)
+        found = self._layouts[layout] = lay_out(operand, device, threads)
         self._origin.release()
-        return packed
+        return found
 
 
 class WeightForms:
@@ -74,10 +74,6 @@ class WeightForms:
         if unit.saves_inputs:
             return read()
         key = view, unit.spelling
-        if unit.device.settings.get("scaling"):
-            if unit.ledger.schedules and not unit.device._preset:  # it could not be laid out for another device
-                return read()
-            return self.values(key, lambda: prepare(read(), unit.device, threads=unit.threads))
         if key not in self._forms:
             sample = origin or read()
             self._forms[key] = sample.shape, sample.dtype, {}

@@ -37,7 +37,7 @@ def multiply(
     if recipe := recipe_of(execution.device):
         outside = execution.peaks[recipe.scaling] if execution.peaks else (None, None)
         if isinstance(b, Prepared):
-            right, scale_b = b._packed_for(engine, execution.threads), b._scales
+            right, scale_b = b._laid_out(execution.device, execution.threads)
         else:
             values, scale_b = recipe.fitted(1, as_operand(1, b, None).values, outside[1]).with_one_batch_axis()
             right = Matrices(values)
@@ -47,7 +47,7 @@ def multiply(
         return shapes.unfold(engine.finish(total) if finished else total)
 
     if isinstance(b, Prepared):
-        right = b._packed_for(engine, execution.threads)
+        right = b._laid_out(execution.device, execution.threads).panels
     else:
         right = engine.admit(1, as_operand(1, b, scales[1])).with_one_batch_axis()
     left = engine.admit(0, as_operand(0, a, scales[0])).map(shapes.fold_rows)
