@@ -20,9 +20,9 @@ LLAMA_OPS = {"MUL_MAT": 19, "RMS_NORM": 5, "MUL": 5, "ADD": 4, "ROPE": 4, "SOFT_
 RWKV_OPS = {"MUL_MAT": 25, "NORM": 8, "RWKV_WKV6": 2, "CONCAT": 6, "SUB": 4, "TANH": 4, "EXP": 4}
 
 
-def compared(path, device, **options):
+def compared(path, device, against=None, **options):
     with tw.ggml.Model(path, device, context=256, **options) as model:
-        return model.compare(TEXT)
+        return model.compare(TEXT, against=against)
 
 
 def assert_on_device(report, counts):
@@ -33,7 +33,7 @@ def assert_on_device(report, counts):
 @pytest.mark.parametrize("device", ["wormhole:exact=all", "blackhole:exact=all", "h100:exact=all"])
 @pytest.mark.parametrize(("kind", "counts", "limit"), [("F32", LLAMA_OPS, 1e-3), ("rwkv6", RWKV_OPS, 1e-5)])
 def test_with_exact_arithmetic_the_cpu_is_matched(files, device, kind, counts, limit):
-    """The CPU rounds attention's operands to fp16, which sets llama's limit."""
+    """The device's cache is in fp16, which sets llama's limit."""
     result = compared(files[kind], device)
     assert_on_device(result.report, counts)
     assert [layer.name for layer in result.layers] == ["blk.0", "blk.1", "output"]
@@ -103,7 +103,7 @@ def test_an_override_shows_in_its_own_layer(files):
 
 @pytest.mark.parametrize(("layers", "matmuls"), [(0, None), (1, 10), (2, 19), (99, 19)])
 def test_only_some_layers(files, layers, matmuls):
-    result = compared(files["F32"], "n150", layers=layers)
+    result = compared(files["F32"], "n150", "cpu", layers=layers)
     assert result.report.ops["device"].get("MUL_MAT") == matmuls
     assert (result.layers[0].isolated > 0) == (layers >= 2)
     assert result.report.ops["device"].get("ADD", 0) == 2 * min(layers, 2)
@@ -111,7 +111,7 @@ def test_only_some_layers(files, layers, matmuls):
 
 
 def test_the_last_block_of_a_recurrent_model(files):
-    result = compared(files["rwkv6"], "n150", layers=1)
+    result = compared(files["rwkv6"], "n150", "cpu", layers=1)
     assert result.layers[0].isolated == 0 < result.layers[1].isolated
     on_device, on_cpu = result.report.ops["device"], result.report.ops["cpu"]
     assert [(on_device[op], on_cpu[op]) for op in ("RWKV_WKV6", "SUB", "CONCAT")] == [(1, 1), (2, 2), (3, 3)]

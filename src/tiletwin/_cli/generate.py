@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tiletwin._cli import options
+from tiletwin._cli import compare_model, options
 from tiletwin._cli.output import print_json, print_piece, showing_progress
-from tiletwin._errors import InputError
-
-if TYPE_CHECKING:
-    pass
-
-_LARGEST_TEXT = 2**28
-_SELECTOR = "A selector is an op, a weight type or a layer, such as MUL_MAT, Q4_0, blk.3 or MUL_MAT@blk.3."
 
 
 def generate(
@@ -36,11 +31,12 @@ def generate(
     cache_type: Annotated[
         str, typer.Option(metavar="TYPE", help="The cache's type, such as q8_0, or keys/values, as in q8_0/f16.")
     ] = "f16",
-    override: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SELECTOR:SETTINGS", help=f"Other settings, or cpu, for some ops. {_SELECTOR}"),
-    ] = None,
-    compare: Annotated[bool, typer.Option("--compare", help="Score tokens and layers against the CPU's.")] = False,
+    batch: Annotated[int, typer.Option(metavar="N", help="The most tokens that are decoded together.")] = 512,
+    override: compare_model.Override = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Score tokens and layers against float32.")] = False,
+    against: compare_model.Against = None,
+    against_batch: compare_model.AgainstBatch = None,
+    report: options.Report = None,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Compare on this text instead of the generated one.")
     ] = None,
@@ -52,14 +48,21 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Run a language model in llama.cpp on an emulated device, and report what ran where."""
+    from tiletwin._devices import lookup
+    from tiletwin._files.atomic import require_writable
     from tiletwin.ggml import Model
 
-    corpus = None if text is None else _read_text(text)
+    corpus = None if text is None else compare_model.read_corpus(text)
+    if report:
+        require_writable(report, [Path(model), *filter(None, [text])])
+    if against not in (None, "cpu"):
+        lookup.device(str(against))
     with Model(
         model,
         device,
         layers=layers,
         context=context,
+        batch=batch,
         flash_attention=flash_attention,
         cache_type=cache_type,
         overrides=override,
@@ -67,28 +70,30 @@ def generate(
         save_to=save_to,
         threads=threads,
     ) as loaded:
-        made = loaded.generate(prompt, limit, chat=chat, stream=None if as_json else print_piece)
+        with showing_progress("generate") if as_json else nullcontext(None) as progress:
+            count = itertools.count(1)
+            stream = (lambda _: progress(next(count) / (limit or context))) if progress else print_piece
+            made = loaded.generate(prompt, limit, chat=chat, stream=stream)
         data = {"text": made.text, "tokens": made.tokens, **made.report.as_dict()}
         if not as_json:
             print(f"\n\n{made.report}")
-        if compare or corpus is not None:
-            difference = loaded.first_difference(prompt, made.tokens, limit, chat=chat)
+        if compare or any(x is not None for x in (corpus, against, against_batch, report)):
+            with showing_progress("first difference") as progress:
+                difference = loaded.first_difference(
+                    prompt,
+                    made.tokens,
+                    limit,
+                    chat=chat,
+                    against=against,
+                    against_batch=against_batch,
+                    progress=progress,
+                )
+            tokens = loaded._prompt(prompt, chat) + made.tokens if corpus is None else loaded._llama.tokenize(corpus)
             with showing_progress("compare") as progress:
-                if corpus is None and chat:
-                    comparison = loaded._compare(loaded._prompt(prompt, chat) + made.tokens, progress)
-                else:
-                    comparison = loaded.compare(prompt + made.text if corpus is None else corpus, progress=progress)
+                comparison = loaded._compare(tokens, progress, against, against_batch, report)
             data["comparison"] = {"first_difference": difference, **comparison.as_dict()}
             if not as_json:
-                print(f"\nfirst difference  {difference or 'none'}\n{comparison}")
+                whose = "the baseline's" if against or against_batch else "the CPU's"
+                print(f"\nfirst difference from {whose} text: {difference or 'none'}\n\n{comparison}")
     if as_json:
         print_json(data)
-
-
-def _read_text(path: Path) -> str:
-    from tiletwin._files.table import read_text
-
-    try:
-        return read_text(path, _LARGEST_TEXT)
-    except InputError as error:
-        raise InputError(f"Cannot read {path}. {error}") from None

@@ -13,7 +13,24 @@ from tiletwin._scoring.compare import differing, ulp_errors
 MOST_CELLS = 256
 _SHADES = ("#e3edf8", "#bcd5ee", "#8db8e0", "#5b96cf", "#3173b8", "#18529a", "#0a2f6b")
 _NON_FINITE = "#d6246e"
+COLOURS = (*_SHADES, _NON_FINITE)
 _WIDTH, _HEIGHT = 860, 420
+
+
+def shades(errors: Array, ratio: float = 4) -> tuple[Array, Array]:
+    """Each error's place in `COLOURS`, or -1 for none, and the largest error of each shade."""
+    peak = float(errors[np.isfinite(errors)].max(initial=0))
+    bounds = peak / float(ratio) ** np.arange(len(_SHADES))[::-1]
+    return np.where(errors == 0, -1, np.searchsorted(bounds, errors)), bounds
+
+
+def legend(bounds: Array) -> str:
+    keys = [(colour, f"≤ {bound:.2g}") for colour, bound in zip(_SHADES, bounds, strict=True) if bound]
+    swatches = (
+        f'<span><i style="background:{colour}"></i>{label}</span>'
+        for colour, label in [("#fff", "0"), *keys, (_NON_FINITE, "non-finite")]
+    )
+    return f'<p class="legend">{"".join(swatches)}</p>'
 
 
 def _errors(expected: Array, actual: Array) -> Array:
@@ -42,14 +59,12 @@ def heat_map(expected: Array, actual: Array) -> str:
     (rows, columns), sizes = errors.shape, [_cell_size(length) for length in errors.shape]
     for axis, size in enumerate(sizes):
         cells = np.maximum.reduceat(cells, np.arange(0, errors.shape[axis], size), axis)
-    peak = float(cells[np.isfinite(cells)].max(initial=0))
-    bounds = peak / 4.0 ** np.arange(len(_SHADES))[::-1]
-    levels = np.where(cells == 0, -1, np.searchsorted(bounds, cells))
+    levels, bounds = shades(cells)
     zoom = min(_WIDTH / columns, _HEIGHT / rows, 24)
     width, height = max(columns * zoom, 160), max(rows * zoom, 24)
 
     paths = []
-    for level, colour in enumerate((*_SHADES, _NON_FINITE)):
+    for level, colour in enumerate(COLOURS):
         outline = "".join(f"M{column} {row}h1v1h-1z" for row, column in np.argwhere(levels == level))
         paths.append(f'<path fill="{colour}" d="{outline}"/>')
     across, down = _grid_lines(columns, width), _grid_lines(rows, height)
@@ -60,18 +75,13 @@ def heat_map(expected: Array, actual: Array) -> str:
         f'<text x="-6" y="{y * height / rows + 10:.1f}" text-anchor="end">{y}</text>'
         for y in down[:: len(down) // 12 + 1]
     )
-    keys = [("#fff", "0"), *((colour, f"≤ {bound:.2g}") for colour, bound in zip(_SHADES, bounds, strict=True) if peak)]
-    legend = "".join(
-        f'<span><i style="background:{colour}"></i>{label}</span>'
-        for colour, label in [*keys, (_NON_FINITE, "non-finite")]
-    )
     return (
         f'<svg role="img" aria-label="Error heat map" '
         f'viewBox="-52 -22 {width + 62:.0f} {height + 26:.0f}" width="{width + 62:.0f}">'
         f'<svg width="{width:.1f}" height="{height:.1f}" viewBox="0 0 {columns / sizes[1]} {rows / sizes[0]}" '
         f'preserveAspectRatio="none" shape-rendering="crispEdges">{"".join(paths)}</svg>'
         f'<path class="grid" d="{grid}M{width:.1f} 0v{height:.1f}H0"/>{"".join(labels)}</svg>'
-        f'<p class="legend">{legend}</p><p class="note">Each cell is the largest absolute error in '
+        f'{legend(bounds)}<p class="note">Each cell is the largest absolute error in '
         f"{sizes[0]} x {sizes[1]} elements. Lines are {down.step} rows and {across.step} columns apart; "
         f"a tile is {TILE} x {TILE}.</p>"
     )
@@ -82,7 +92,7 @@ def bars(rows: Sequence[tuple[str, float, str]]) -> str:
     longest = max((length for _, length, _ in rows if np.isfinite(length)), default=0) or 1
     lines = (
         f"<tr><th>{escape(label)}</th>"
-        f'<td><div style="width:{min(length / longest, 1):.1%}"></div></td><td>{escape(text)}</td></tr>'
+        f'<td><div style="width:{min(1, length / longest):.1%}"></div></td><td>{escape(text)}</td></tr>'
         for label, length, text in rows
     )
     return f'<table class="bars">{"".join(lines)}</table>'

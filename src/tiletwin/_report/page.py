@@ -9,7 +9,7 @@ from tiletwin._devices.base import Device
 from tiletwin._devices.settings import word
 from tiletwin._files.atomic import replacing
 from tiletwin._formats.catalogue import find_format
-from tiletwin._report import charts
+from tiletwin._report import charts, model_charts
 from tiletwin._scoring.score import Score
 from tiletwin._scoring.wording import score_rows
 
@@ -19,7 +19,9 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; 
 h1 { font-size: 24px; margin: 0 0 10px } h2 { font-size: 17px; margin: 26px 0 8px }
 .verdict { display: inline-block; padding: 3px 12px; border-radius: 5px; font-weight: 600; color: #fff;
            background: #1d7044 }
-.verdict.bad { background: #b3261e }
+.verdict.bad { background: #b3261e } .verdict.doubtful { background: #8a5a00 }
+.tokens { white-space: pre-wrap; line-height: 1.9 } .tokens bdi { padding: 2px 0; margin-right: 1px }
+.tokens .changed { border-bottom: 3px solid #e8710a }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: 2px 16px 2px 0 }
 th { font-weight: 500; color: #55606e; white-space: nowrap }
@@ -38,8 +40,9 @@ class Page:
         self._title = title
         self._parts = [f"<p>{escape(summary)}</p>"]
 
-    def verdict(self, text: str, *, is_bad: bool) -> None:
-        self._parts.insert(0, f'<div class="verdict{" bad" if is_bad else ""}">{escape(text)}</div>')
+    def verdict(self, text: str, *, is_bad: bool, is_doubtful: bool = False) -> None:
+        kind = " bad" if is_bad else " doubtful" if is_doubtful else ""
+        self._parts.insert(0, f'<div class="verdict{kind}">{escape(text)}</div>')
 
     def _section(self, heading: str, html: str) -> None:
         self._parts.append(f"<h2>{escape(heading)}</h2>{html}")
@@ -48,8 +51,15 @@ class Page:
         lines = (f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in rows)
         self._section(heading, f"<table>{''.join(lines)}</table>")
 
-    def bars(self, heading: str, rows: Sequence[tuple[str, float, str]]) -> None:
-        self._section(heading, charts.bars(rows))
+    def bars(self, heading: str, rows: Sequence[tuple[str, float, str]], note: str = "") -> None:
+        self._section(heading, charts.bars(rows) + f'<p class="note">{escape(note)}</p>' * bool(note))
+
+    def layer_map(self, heading: str, lines: Sequence[tuple[str, Sequence[float]]], texts: Sequence[str]) -> None:
+        if lines:
+            self._section(heading, model_charts.layer_map(lines, texts))
+
+    def tokens(self, heading: str, tokens: Sequence[tuple[str, float, bool]]) -> None:
+        self._section(heading, model_charts.shaded_text(tokens))
 
     def errors(self, score: Score, expected: Array, actual: Array) -> None:
         if score.elements:

@@ -27,6 +27,7 @@ _C_TYPES = {"bool": c_bool, "float": c_float, "int32_t": c_int32, "uint32_t": c_
 _LAYER_OUTPUT = re.compile(rb"l_out-(\d+)")
 _CACHE_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "iq4_nl": 20}
 _ERROR_LEVEL = 4
+_ALL_F32 = 0
 _errors: deque[str] = deque(maxlen=4)
 
 
@@ -65,6 +66,10 @@ class _Api:
             _struct(header, f"llama_{name}") for name in ("model_params", "context_params", "batch")
         )
         call, pointer = library.function, c_void_p
+        self.quantise_defaults = call(
+            "llama_model_quantize_default_params", _struct(header, "llama_model_quantize_params")
+        )
+        self.quantise = call("llama_model_quantize", c_uint32, c_char_p, c_char_p, pointer)
         call("llama_backend_init", None)()
         self.model_defaults = call("llama_model_default_params", model)
         self.context_defaults = call("llama_context_default_params", context)
@@ -90,6 +95,16 @@ class _Api:
 
 
 _api = functools.cache(_Api)
+
+
+def write_in_float32(library: Library, source: Path, target: Path, threads: int) -> None:
+    """The same weights, decoded. With these, the CPU no longer rounds activations to a weight's type."""
+    api = _api(library)
+    settings = api.quantise_defaults()
+    settings.ftype, settings.allow_requantize, settings.nthread = _ALL_F32, True, threads
+    _errors.clear()
+    if api.quantise(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise InputError("; ".join(dict.fromkeys(_errors)))
 
 
 def _cache_types(text: str, flash_attention: bool) -> tuple[int, int]:
@@ -132,8 +147,9 @@ class Llama:
         settings.n_gpu_layers = 0 if backend is None or layers == 0 else -1 if layers is None else layers + 1
         _errors.clear()
         self._model = self._checked(api.load(bytes(path), settings), f"llama.cpp cannot load {path}")
+        self.block_count: int = api.block_count(self._model)
         if backend and layers:
-            backend._first_block = max(api.block_count(self._model) - layers, 0)
+            backend._first_block = max(self.block_count - layers, 0)
         self._vocabulary = api.vocabulary(self._model)
         self.context_length = min(context, api.trained_context(self._model) or context)
 

@@ -1,30 +1,35 @@
 """`tiletwin.ggml.register` and `tiletwin.ggml.Model`."""
 
 import codecs
+import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, zip_longest
-from typing import Self
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
 
 import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError
-from tiletwin._models.comparison import Comparison, Feeding, LayerErrors, PredictionScores
+from tiletwin._files.atomic import require_writable
+from tiletwin._models.comparison import Comparison
 from tiletwin._models.ledger import Ledger
-from tiletwin._models.overrides import OverridesLike
+from tiletwin._models.overrides import CPU, OverridesLike
 from tiletwin._models.report import RunReport
-from tiletwin._parallel import spans
+from tiletwin._parallel import Progress, spans
 from tiletwin._records import Record
 from tiletwin._tables import Block
 from tiletwin.ggml._backend import Backend
+from tiletwin.ggml._compare import Difference, LlamaRun, compare, first_difference
 from tiletwin.ggml._convert import gguf_file
 from tiletwin.ggml._library import load_library
-from tiletwin.ggml._llama import BATCH, Llama, capture_log
+from tiletwin.ggml._llama import BATCH, Llama, capture_log, write_in_float32
 
 
 def register(
@@ -56,25 +61,13 @@ class Generation(Record):
         return [self.text, *self.report._tables()]
 
 
-@dataclass(frozen=True)
-class Difference(Record):
-    """The first generated token that the CPU would not have chosen. An empty text is the end of text."""
-
-    index: int
-    cpu: str
-    device: str
-
-    def _tables(self) -> list[Block]:
-        return [f"token {self.index}: {self.device!r}, where the CPU has {self.cpu!r}"]
-
-
 class Model:
     """A GGUF file, or a llama model from Hugging Face or a folder, in llama.cpp on an emulated device.
 
     `layers` puts only the last so many blocks, and the output, on the device. `context` is the most tokens that
     prompt and answer may take together. `flash_attention` turns on what is llama.cpp's own default.
-    `cache_type` is a GGML type such as q8_0, or a pair for keys and values such as q8_0/f16. The other keywords are
-    those of `register`.
+    `cache_type` is a GGML type such as q8_0, or a pair for keys and values such as q8_0/f16. `batch` is the most
+    tokens that are decoded together, as with llama.cpp's `-ub`. The other keywords are those of `register`.
     """
 
     def __init__(
@@ -84,6 +77,7 @@ class Model:
         *,
         layers: int | None = None,
         context: int = 2048,
+        batch: int = BATCH,
         flash_attention: bool = False,
         cache_type: str = "f16",
         overrides: OverridesLike = None,
@@ -93,21 +87,17 @@ class Model:
     ) -> None:
         if not 0 <= (layers or 0) < 2**30 or not 2 <= context <= 2**20:
             raise InputError(f"layers must not be negative, and context must be 2 to 2^20, not {layers} and {context}.")
+        self._batch = _checked_batch(batch)
         capture_log()
         with register(device, overrides=overrides, save=save, save_to=save_to, threads=threads) as backend:
             backend._prints_errors = False
             self._ledger = backend._ledger
             self.path = gguf_file(model)
-            self._open = partial(
-                Llama,
-                load_library(),
-                self.path,
-                context=context,
-                threads=self._ledger.threads,
-                flash_attention=flash_attention,
-                cache_type=cache_type,
-            )
-            self._on_device: Llama | None = self._open(backend, layers)
+            shared: dict[str, Any] = {"context": context, "flash_attention": flash_attention, "cache_type": cache_type}
+            shared["threads"] = self._ledger.threads
+            self._open: Callable[..., Llama] = lambda *given, **other: Llama(load_library(), *given, **shared | other)
+            self._on: Callable[..., Model] = partial(Model, self.path, layers=layers, **shared)
+            self._on_device: Llama | None = self._open(self.path, backend, layers)
 
     def close(self) -> None:
         if self._on_device:
@@ -141,7 +131,9 @@ class Model:
         """
         self._ledger.reset_counts()
         decoder, tokens, pieces = codecs.getincrementaldecoder("utf-8")("replace"), [], []
-        for token in islice(_greedy(self._llama, self._prompt(prompt, chat)), limit):
+        for token, _ in islice(self._own_run().greedy(self._prompt(prompt, chat)), limit):
+            if token is None:
+                break
             tokens.append(token)
             pieces.append(decoder.decode(self._llama.piece(token)))
             if stream:
@@ -149,65 +141,96 @@ class Model:
         return Generation("".join(pieces), tokens, self._ledger.report())
 
     def first_difference(
-        self, prompt: str, tokens: list[int], limit: int | None = None, *, chat: bool = False
+        self,
+        prompt: str,
+        tokens: list[int],
+        limit: int | None = None,
+        *,
+        chat: bool = False,
+        against: DeviceLike | None = None,
+        against_batch: int | None = None,
+        progress: Progress | None = None,
     ) -> Difference | None:
-        """Where the CPU's greedy text first leaves `tokens`, which `generate` gave for the same arguments."""
-        with closing(self._open(None, 0)) as cpu:
-            for index, pair in enumerate(zip_longest(islice(_greedy(cpu, self._prompt(prompt, chat)), limit), tokens)):
-                if pair[0] != pair[1]:
-                    return Difference(
-                        index, *("" if x is None else cpu.piece(x).decode(errors="replace") for x in pair)
-                    )
-        return None
+        """Where the CPU's greedy text first leaves `tokens`, which `generate` gave for the same arguments.
+
+        `against` and `against_batch` put another device or batch in the CPU's place, as for `compare`.
+        """
+        with self._baseline(CPU if against is None and against_batch is None else against, against_batch) as baseline:
+            return first_difference(self._own_run(), baseline, self._prompt(prompt, chat), tokens, limit, progress)
 
     def logits(self, text: str) -> Array:
         """The device's logits after each token of the text, as (token, vocabulary)."""
         tokens = self._prompt(text, chat=False)
         self._llama.forget()
-        return np.concatenate([self._llama.decode(tokens[part], every=True) for part in spans(len(tokens), BATCH)])
+        parts = spans(len(tokens), self._batch)
+        return np.concatenate([self._llama.decode(tokens[part], every=True) for part in parts])
 
-    def compare(self, text: str, *, progress: Callable[[float], None] | None = None) -> Comparison:
-        """Score the device's predictions and layers against the CPU's, on windows of up to 512 tokens of the text."""
-        return self._compare(self._llama.tokenize(text), progress)
+    def compare(
+        self,
+        text: str,
+        *,
+        against: DeviceLike | None = None,
+        against_batch: int | None = None,
+        report: str | os.PathLike[str] | None = None,
+        progress: Progress | None = None,
+    ) -> Comparison:
+        """Score the device's predictions and layers against a baseline's, on windows of up to 512 tokens of the text.
 
-    def _compare(self, tokens: list[int], progress: Callable[[float], None] | None) -> Comparison:
-        llama = self._llama
-        if len(tokens) < 2:
-            raise InputError(f"The text has {len(tokens)} tokens, but a comparison needs at least 2.")
-        windows = spans(len(tokens) - 1, min(BATCH, llama.context_length))
-        errors, scores = LayerErrors(), PredictionScores()
-        expected: dict[str, Array] = {}
+        The baseline is llama.cpp's CPU backend, with the weights and the cache in float32. `against` names another
+        device, which has no overrides, or "cpu" for the file's own formats. `against_batch` is another `batch`. Against
+        a device or a batch, the result's `divergence` gives the first op whose bits differ. `report` is an HTML file.
+        """
+        return self._compare(self._llama.tokenize(text), progress, against, against_batch, report)
 
-        def run(feeding: Feeding, window: slice) -> Array:
-            def observe(name: str, values: Array) -> Array | None:
-                errors.add(name, feeding, expected[name], values)
-                return expected[name] if feeding == "isolated" else None
+    def _compare(
+        self,
+        tokens: list[int],
+        progress: Progress | None,
+        against: DeviceLike | None = None,
+        against_batch: int | None = None,
+        report: str | os.PathLike[str] | None = None,
+    ) -> Comparison:
+        if report is not None:
+            require_writable(Path(report), [self.path])
+        with self._baseline(against, against_batch) as baseline:
+            sides = [self._own_run(), baseline]
+            if against_batch is not None:
+                sides = [replace(side, name=f"{side.name}, in batches of {side.batch}") for side in sides]
+            result = compare(sides[0], sides[1], tokens, progress)
+        if report is not None:
+            result.write_report(report)
+        return result
 
-            llama.forget()
-            logits = llama.decode(tokens[window], every=True, observer=observe)
-            observe("output", logits)
-            return logits
+    def _own_run(self) -> LlamaRun:
+        return LlamaRun(str(self._ledger.device), self._llama, self._ledger, self._batch)
 
-        self._ledger.reset_counts()
-        with closing(self._open(None, 0)) as cpu:
-            for window in windows:
-                cpu.forget()
-                expected["output"] = cpu.decode(tokens[window], every=True, observer=expected.__setitem__)
-                scores.add(expected["output"], run("accumulated", window), np.array(tokens[1:][window]))
-                with self._ledger.uncounted():
-                    run("isolated", window)
-                if progress:
-                    progress(window.stop / windows[-1].stop)
-        return Comparison(errors.result(), scores.result(), self._ledger.report())
-
-
-def _greedy(llama: Llama, prompt: list[int]) -> Iterator[int]:
-    llama.forget()
-    waiting = prompt
-    for _ in range(llama.context_length - len(prompt)):
-        for part in spans(len(waiting), BATCH):
-            logits = llama.decode(waiting[part])
-        waiting = [int(logits.argmax())]
-        if llama.ends_text(waiting[0]):
+    @contextmanager
+    def _baseline(self, against: DeviceLike | None = None, batch: int | None = None) -> Iterator[LlamaRun]:
+        if against is None and batch is not None:
+            if _checked_batch(batch) == self._batch:
+                raise InputError(f"The batch is {batch} already. Compare it against another.")
+            yield replace(self._own_run(), batch=batch)
             return
-        yield waiting[0]
+        batch = self._batch if batch is None else _checked_batch(batch)
+        with ExitStack() as stack:
+            if against is not None and against != CPU:
+                yield stack.enter_context(self._on(against, batch=batch))._own_run()
+                return
+            name, opening = "llama.cpp's CPU backend, in the file's own formats", partial(self._open, self.path)
+            if against is None:
+                wide = Path(stack.enter_context(TemporaryDirectory(prefix="tiletwin-")), "float32.gguf")
+                try:
+                    write_in_float32(load_library(), self.path, wide, self._ledger.threads)
+                    name = "the same weights in float32, on llama.cpp's CPU backend"
+                    opening = partial(self._open, wide, flash_attention=False, cache_type="f32")
+                except InputError as error:
+                    name += f", since no float32 copy could be written: {error}"
+            yield LlamaRun(
+                name, stack.enter_context(closing(opening(None, 0))), batch=BATCH if against is None else batch
+            )
+
+
+def _checked_batch(batch: int) -> int:
+    if not isinstance(batch, numbers.Integral) or not 1 <= batch <= BATCH:
+        raise InputError(f"A batch must be from 1 to {BATCH} tokens, not {batch!r}.")
+    return int(batch)

@@ -1,64 +1,67 @@
-"""`tiletwin.torch.compare`: a model on a device against the same model on the CPU, layer by layer."""
+"""`tiletwin.torch.compare`: a model on a device against a baseline, layer by layer and token by token."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
-from tiletwin._devices.lookup import DeviceLike
-from tiletwin._errors import InputError, unknown
-from tiletwin._models.comparison import Comparison, Feeding, LayerErrors, PredictionScores
-from tiletwin._models.overrides import OverridesLike
-from tiletwin.torch._run import emulate
+from tiletwin._devices import lookup
+from tiletwin._errors import InputError, TiletwinError
+from tiletwin._files.atomic import require_writable
+from tiletwin._models.comparison import Comparison, Feeding, LayerErrors, PredictionScores, ranked
+from tiletwin._models.divergence import DivergenceSearch
+from tiletwin._models.ledger import Ledger
+from tiletwin._models.overrides import CPU, OverridesLike
+from tiletwin._models.trace import OpTrace
+from tiletwin._parallel import Progress
+from tiletwin.torch._inputs import ModelInputs
+from tiletwin.torch._layers import WHOLE_MODEL, LayerRecording, Module, chosen_layers, is_data, leading_part
+from tiletwin.torch._run import Run, emulate
+from tiletwin.torch._traced import TracedRun
 from tiletwin.torch._unit import Tensor, array
+from tiletwin.torch._wide import is_narrower, widened
 
-Module = Any
-_LISTS = torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential
-_WHOLE_MODEL = "output"
-
-
-def _blocks(module: Module, prefix: str = "") -> Iterator[str]:
-    """The members of a model's outermost lists, and the modules that lie beside those lists."""
-    for name, child in module.named_children():
-        if not isinstance(module, _LISTS) and any(isinstance(inner, _LISTS) for inner in child.modules()):
-            yield from _blocks(child, f"{prefix}{name}.")
-        else:
-            yield prefix + name
+_OWN_FORMATS = "the CPU, in the model's own formats"
+_PASSES = 4
 
 
-def _chosen(model: Module, patterns: str | Iterable[str] | None) -> dict[str, Module]:
-    names = list(_blocks(model))
-    if patterns is not None:
-        every, names = [name for name, _ in model.named_modules() if name], []
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            if not (matching := [name for name in every if fnmatchcase(name, pattern)]):
-                raise InputError(unknown("layer", pattern, every))
-            names += matching
-    return {name: model.get_submodule(name) for name in names} | {_WHOLE_MODEL: model}
+@dataclass(frozen=True)
+class _Side:
+    """One way to run the model."""
+
+    name: str
+    inputs: ModelInputs
+    ledger: Ledger | None = None
+    wide: Any = None
+    """The dtype that replaces the model's narrower ones."""
+
+    def __call__(self, trace: OpTrace | None = None) -> Any:
+        model = self.inputs.model
+        inputs = self.inputs.mapped(  # the model may change them
+            lambda x: x.to(self.wide) if self.wide and is_narrower(x.dtype, self.wide) else x.clone()
+        )
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng([]))
+            if self.ledger:
+                stack.callback(setattr, self.ledger, "watcher", None)
+                stack.enter_context(TracedRun(self.ledger, trace) if trace else Run(self.ledger))
+            if self.wide:
+                stack.enter_context(widened(model, self.wide))
+            return model(*inputs.args, **inputs.kwargs)
 
 
-def _is_data(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_floating_point()
-
-
-def _data_in(tree: object) -> list[Tensor]:
-    with _disable_current_modes():
-        return [x.clone() for x in tree_leaves(tree) if _is_data(x)]
-
-
-@contextmanager
-def _hooked(layers: Mapping[str, Module], before: Callable[..., Any], after: Callable[..., None]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(before, name), with_kwargs=True))
-            hooks.enter_context(layer.register_forward_hook(partial(after, name)))
-        yield
+def _emulated(inputs: ModelInputs, run: Run, across_batches: bool) -> _Side:
+    """`exact=all` means no rounding at all, and so none to 16-bit tensors either."""
+    device = run._ledger.device
+    is_narrow = any(is_narrower(x.dtype, torch.float32) for x in inputs.model.parameters())
+    wide = torch.float32 if is_narrow and device.settings.get("exact") == "all" else None
+    name = f"{device}{', with float32 tensors' * bool(wide)}{f', in a batch of {inputs.batch}' * across_batches}"
+    return _Side(name, inputs, run._ledger, wide)
 
 
 @contextmanager
@@ -73,75 +76,157 @@ def _evaluating(model: Module) -> Iterator[None]:
             module.training = was_training
 
 
-def _predictions(tokens: object, mask: Tensor, expected: Any, actual: Any) -> PredictionScores:
-    """For a model that maps token numbers to next-token logits."""
-    scores = PredictionScores()
-    expected, actual = (getattr(x, "logits", x) for x in (expected, actual))
-    if isinstance(tokens, torch.Tensor) and not _is_data(tokens) and _is_data(expected):
-        is_logits = tokens.ndim == 2 and expected.shape[:-1] == tokens.shape and tokens.max() < expected.shape[-1]
-        if is_logits:
-            real = mask.bool() if mask is not None and mask.shape == tokens.shape else torch.ones_like(tokens).bool()
-            scored = real[:, :-1] & real[:, 1:]
-            on_cpu, on_device = (array(x[:, :-1][scored].float()) for x in (expected, actual))
-            scores.add(on_cpu, on_device, tokens[:, 1:][scored].numpy())
+class _Passes:
+    """Runs the sides with their layers recorded, and tells how far it has come."""
+
+    def __init__(self, layers: dict[str, Module], across_batches: bool, progress: Progress | None) -> None:
+        self._layers, self._across_batches, self._progress, self._done = layers, across_batches, progress, 0
+
+    def run(
+        self, side: _Side, source: LayerRecording | None = None, trace: OpTrace | None = None
+    ) -> tuple[LayerRecording, Any]:
+        recording = LayerRecording(source, across_batches=self._across_batches)
+
+        def tell() -> None:
+            if self._progress:
+                self._progress((self._done + len(recording.outputs) / len(self._layers)) / _PASSES)
+
+        with recording.following(self._layers, tell):
+            output = side(trace)
+        self._done += 1
+        return recording, output
+
+
+def _score(
+    errors: LayerErrors, feeding: Feeding, inputs: ModelInputs, expected: LayerRecording, actual: LayerRecording
+) -> bool:
+    """Returns whether the whole model's outputs differ. The recordings' outputs are used up."""
+    differs = False
+    for name in list(actual.outputs):
+        theirs, ours = expected.outputs[name], actual.outputs.pop(name)
+        for index, got in enumerate(ours):
+            actual.require_alike(name, theirs[index] if len(theirs) == len(ours) else None, got)
+            pairs = [(want, leading_part(got[path], want)) for path, want in theirs[index].items() if path in got]
+            pairs = [pair for pair in pairs if pair[0].ndim] or pairs  # a loss is of the whole batch
+            for position, (want, part) in enumerate(pairs):
+                errors.add(name, feeding, inputs.as_rows(want), inputs.as_rows(part), by_token=not position)
+                differs |= name == WHOLE_MODEL and not _same(want, part)
+    return differs
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _predictions(baseline: _Side, expected: Any, actual: Any, text_of: Callable[[int], str] | None) -> PredictionScores:
+    inputs, scores = baseline.inputs, PredictionScores(text_of) if text_of else PredictionScores()
+    if (want := inputs.logits_in(expected)) is None:
+        return scores
+    got = leading_part(getattr(actual, "logits", actual if is_data(actual) else actual[0]), want)
+    # A device's scales may span the tokens, so the model itself is asked on the CPU.
+    asked = replace(baseline, ledger=None, wide=torch.float64) if baseline.ledger else baseline
+    try:
+        unchanged = inputs.logits_in(asked()) if baseline.ledger else want
+    except (RuntimeError, TypeError, ValueError):
+        asked = replace(asked, wide=None)
+        unchanged = inputs.logits_in(asked())
+    real, following = inputs.is_real, None
+    if not inputs.sees_later_tokens(unchanged, lambda changed: replace(asked, inputs=changed)()):
+        following = torch.nn.functional.pad(inputs.tokens.where(real, -1)[:, 1:], (0, 1), value=-1)[real].numpy()
+    scores.add(array(want[real]), array(got[real]), following, inputs.tokens[real].tolist())
     return scores
 
 
 def compare(
     model: Module,
     *inputs: object,
-    device: DeviceLike,
+    device: lookup.DeviceLike,
+    against: lookup.DeviceLike | None = None,
+    against_batch: int | None = None,
     layers: str | Iterable[str] | None = None,
     overrides: OverridesLike = None,
     threads: int | None = None,
+    schedules: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    report: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
     **keywords: object,
 ) -> Comparison:
-    """Run `model(*inputs, **keywords)` in evaluation mode on the CPU and on the device, and score each layer.
+    """Run `model(*inputs, **keywords)` in evaluation mode on the device and on a baseline, and score each layer.
+
+    The baseline is the same weights in float64. `against` names another device, or "cpu" for the model's own formats.
+    With `against_batch`, it is the first so many samples run without the others. Against a device or a batch, the
+    result's `divergence` gives the first op whose bits differ. `overrides` do not apply to `against`.
 
     `layers` are patterns for module names, such as `*.mlp`. The default is the model's blocks and the modules beside
-    them. A causal language model also gets the scores of its predictions.
+    them. A language model also gets the scores of its predictions, with texts from `tokenizer.decode`. `report` is an
+    HTML file to write, and `progress` is given the fraction done. `threads` and `schedules` are as for `emulate`.
     """
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"Expected a torch.nn.Module, not {model!r}.")
-    run, chosen, errors = emulate(device, overrides=overrides, threads=threads), _chosen(model, layers), LayerErrors()
-    fed: defaultdict[str, list[list[Tensor]]] = defaultdict(list)
-    given: defaultdict[str, list[list[Tensor]]] = defaultdict(list)
-
-    def call() -> Any:
-        with _disable_current_modes():  # the model may change its inputs
-            args, kwargs = tree_map(lambda x: x.clone() if _is_data(x) else x, (inputs, keywords))
-        return model(*args, **kwargs)
-
-    def on_device(feeding: Feeding) -> Any:
-        waiting = {name: zip(fed[name], given[name], strict=True) for name in chosen}
-        expected: dict[str, list[Tensor]] = {}
-
-        def feed(name: str, _: Module, *arguments: object) -> Any:
-            cpu_inputs, expected[name] = next(waiting[name], ([], []))
-            if [x.shape for x in cpu_inputs] != [x.shape for x in tree_leaves(arguments) if _is_data(x)]:
-                raise InputError(f"{name} is called differently on the device. Choose a layer that contains it.")
-            if feeding == "accumulated":
-                return None
-            replacements = iter(_data_in(cpu_inputs))
-            return tree_map(lambda x: next(replacements) if _is_data(x) else x, arguments)
-
-        def score(name: str, _: Module, arguments: object, output: object) -> None:
-            with _disable_current_modes():
-                for pair in zip(expected[name], _data_in(output), strict=False):
-                    errors.add(name, feeding, *(array(x.double()) for x in pair))
-
-        with _hooked(chosen, feed, score), run:
-            return call()
-
-    def keep(store: dict[str, list[list[Tensor]]], skipped: int) -> Callable[..., None]:
-        return lambda name, _, *values: store[name].append(_data_in(values[skipped:]))
-
+    if report is not None:
+        require_writable(Path(report))
+    given, across_batches = ModelInputs(model, inputs, keywords), against_batch is not None
+    fewer = given if against_batch is None else given.first_samples(against_batch)
+    overrides = list(overrides) if isinstance(overrides, Iterator) else overrides
+    on = partial(emulate, threads=threads, schedules=schedules)
+    subject = _emulated(given, on(device, overrides=overrides), across_batches)
+    if against == CPU:
+        baseline = _Side(_OWN_FORMATS + f", in a batch of {fewer.batch}" * across_batches, fewer)
+    elif against is not None:
+        baseline = _emulated(fewer, on(against), across_batches)
+    elif across_batches:
+        baseline = _emulated(fewer, on(device, overrides=overrides), across_batches)
+    else:
+        baseline = _Side("the same weights in float64", fewer, wide=torch.float64)
+    text_of = None if tokenizer is None else lambda token: str(tokenizer.decode([token]))
     with _evaluating(model):
-        with _hooked(chosen, keep(fed, 0), keep(given, 1)):
-            on_cpu = call()
-        accumulated = on_device("accumulated")
-        with run._ledger.uncounted():
-            on_device("isolated")
-    tokens = inputs[0] if inputs else keywords.get("input_ids")
-    predictions = _predictions(tokens, keywords.get("attention_mask"), on_cpu, accumulated)
-    return Comparison(errors.result(), predictions.result(), run.report())
+        chosen = chosen_layers(model, layers)
+        result = _compared(subject, baseline, _Passes(chosen, across_batches, progress), across_batches, text_of)
+    if progress:
+        progress(1.0)
+    if report is not None:
+        result.write_report(report)
+    return result
+
+
+def _compared(
+    subject: _Side, baseline: _Side, passes: _Passes, across_batches: bool, text_of: Callable[[int], str] | None
+) -> Comparison:
+    assert subject.ledger
+    errors, search = LayerErrors(), DivergenceSearch(across_batches)
+    ours, theirs = search.traces() if baseline.ledger else (None, None)
+    try:
+        expected, wanted = passes.run(baseline, trace=theirs)
+    except (RuntimeError, TypeError, ValueError) as error:
+        if baseline.ledger or not baseline.wide or isinstance(error, TiletwinError):
+            raise
+        reason = str(error).partition("\n")[0]
+        baseline = _Side(f"{_OWN_FORMATS}, since it does not run in float64: {reason}", baseline.inputs)
+        expected, wanted = passes.run(baseline)
+
+    actual, output = passes.run(subject, trace=ours)
+    search.outputs_differ = _score(errors, "accumulated", baseline.inputs, expected, actual)
+    if ours and theirs:
+        search.add(theirs, ours, part_is_baseline=True)
+    scores = _predictions(baseline, wanted, output, text_of)
+    del actual, wanted, output
+
+    with subject.ledger.uncounted():
+        isolated, _ = passes.run(subject, expected)
+    if isolated.has_rounded and not across_batches:  # or a layer would be blamed for the rounding of its input
+        del expected
+        expected, _ = passes.run(baseline, isolated)
+    _score(errors, "isolated", baseline.inputs, expected, isolated)
+
+    layers = errors.result()
+    return Comparison(
+        layers,
+        scores.result(),
+        subject.ledger.report(),
+        subject.name,
+        baseline.name,
+        ranked(layers, unranked=[WHOLE_MODEL] * (len(layers) > 1)),
+        scores.tokens,
+        search.result(subject.ledger, baseline.ledger) if baseline.ledger else None,
+    )
