@@ -61,7 +61,7 @@ def decoding(options, folder):
                 theirs.append(json.loads(program("llama-bench", *bench))[0]["avg_ts"])
                 ours.append(tokens_a_second(model))
         beside = f"{max(ours):.1f} against {max(theirs):.1f} tokens a second"
-        report(f"decoding {name}, {WORMHOLE}", max(theirs) / max(ours), 6, beside)
+        report(f"decoding {name}, {WORMHOLE}", max(theirs) / max(ours), 3, beside)
 
 
 def peak_bytes(*words):

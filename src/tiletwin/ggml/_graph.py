@@ -28,6 +28,7 @@ _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _MOST_REPLAYED = 2**19
 """Values in a result. Python's share of a larger op is slight, and Ctrl-C could not stop its replay."""
 _MOST_REPLAYED_ROWS = 32
+"""Of any product in a graph. A replay keeps its results' memory, which for a prompt would be much."""
 _MOST_BRIEF = 2**16
 
 _Reader = Callable[[Store], Any]
@@ -118,9 +119,10 @@ def _size(node: Node) -> int:
 
 def _description(unit: Arithmetic, node: Node, sources: list[Node | None]) -> Hashable | None:
     tensors = [node, *filter(None, sources)]
-    is_large = _size(node) > _MOST_REPLAYED or (node.op in _PRODUCTS and node.shape[2] > _MOST_REPLAYED_ROWS)
-    if is_large or unit.saves_inputs or any(x.type.block > 1 and not x.is_weight for x in tensors):
-        return None  # the forms of a quantised cache are kept between calls, so they must hold real values
+    # The forms of a quantised cache are kept between calls, so they must hold real values.
+    has_blocks = any(x.type.block > 1 and not x.is_weight for x in tensors)
+    if has_blocks or unit.saves_inputs or _size(node) > _MOST_REPLAYED:
+        return None
     layouts = [source and (source.type.name, source.view) for source in (node, *sources)]
     return node.op, bytes(node.raw.op_params), unit.spelling, *layouts
 
@@ -138,7 +140,7 @@ class GraphPlan:
         self._copies: Counter[str] = Counter()
         self._steps: list[GraphStep] = []
         self._replay: GraphReplay | None = None
-        self._has_run = False
+        self._has_run, self._suits_replay = False, True
         layer = ""
         for address in nodes:
             node = self._watched(Node(library, address))
@@ -159,7 +161,8 @@ class GraphPlan:
             self._steps.append(self._step(Arithmetic(ledger, site, device), node, sources))
             self._shared.pop(node.root.address, None)
             self._ops[node.op] += 1
-        self._writes_weights = any(step.target[1].is_weight for step in self._steps)
+            if node.is_weight or (node.op in _PRODUCTS and node.shape[2] > _MOST_REPLAYED_ROWS):
+                self._suits_replay = False
 
     def _watched(self, node: Node) -> Node:
         for address in filter(None, (node.address, node.raw.view_src)):
@@ -173,7 +176,7 @@ class GraphPlan:
 
     def run(self, recordings: Recordings) -> None:
         """A graph that comes a second time is recorded, and from then on replayed."""
-        if self._ledger.watcher or not self._has_run or self._writes_weights:
+        if self._ledger.watcher or not (self._has_run and self._suits_replay):
             for step in self._steps:
                 sources, (buffer, owner) = [buffer.store(owner) for buffer, owner in step.sources], step.target
                 step.run(buffer.store(owner) if step.is_view else buffer.renew(owner), *sources)
