@@ -165,6 +165,12 @@ def test_a_kernel_cannot_write_where_python_could_read():
         record(function, [X])
 
 
+def test_a_replay_keeps_no_converted_copy_of_a_weight():
+    weight = tw.testing.random((512, 1024))
+    with pytest.raises(UnrecordableError, match="large constant"):
+        record(lambda x: Composer(DEVICE, threads=1).matmul(x, weight), [weight[:1, :512]])
+
+
 def test_a_marked_step_sees_each_calls_values_and_may_raise():
     @as_one_step
     def checked(x, limit):

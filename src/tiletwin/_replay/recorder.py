@@ -20,6 +20,7 @@ from tiletwin._simd import CompiledKernel
 MOST_SCRATCH_BYTES = 2**27
 _MOST_COPIED_BYTES = 2**14
 """A larger constant, such as a weight, is not copied."""
+_MOST_FOLDED_BYTES = 2**19
 
 
 @contextmanager
@@ -47,7 +48,7 @@ class Recorder:
         self._regions: list[int] = []
         self._pauses: list[Pause] = []
         self._constants: list[Array] = []
-        self._scratch_bytes = self._touched_bytes = 0
+        self._scratch_bytes = self._touched_bytes = self._folded_bytes = 0
         self._threads, self._is_in_task = 1, False
         self.refusal: str | None = None
         """It is kept, in case the function catches the error."""
@@ -98,11 +99,15 @@ class Recorder:
             self._touched_bytes += x.nbytes
 
     def kernel(self, kernel: CompiledKernel, arrays: Sequence[Any]) -> None:
-        if self.traced(arrays) is None:  # its result is a constant
-            with _listening(None):
-                return kernel(*arrays)
         entry = kernel.entry(arrays)
-        return self._add_call(entry.address, arrays, entry.written, [(*x.shape, *x.strides) for x in arrays])
+        if self.traced(arrays) is not None:
+            self._add_call(entry.address, arrays, entry.written, [(*x.shape, *x.strides) for x in arrays])
+            return
+        self._folded_bytes += sum(x.nbytes for number, x in enumerate(arrays) if entry.written >> number & 1)
+        if self._folded_bytes > _MOST_FOLDED_BYTES:
+            self.refuse("it converts a large constant, which a replay would have to keep")
+        with _listening(None):  # its result is a constant
+            kernel(*arrays)
 
     def assign(self, target: Traced, values: Any) -> None:
         """`target[...] = values`."""

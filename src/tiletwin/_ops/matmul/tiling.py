@@ -9,6 +9,7 @@ import numpy as np
 from tiletwin._arrays import Array, padded
 from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._parallel import Progress, Task, ceil_div, run_all, spans
+from tiletwin._recording import traced
 from tiletwin._units.panels import PANEL, Packed, Side, allocate
 
 PIECE = 2**16
@@ -25,6 +26,8 @@ FRESH = 2**20
 # Multiply-accumulates in a task: enough to hide its overhead, and few enough to stop promptly on Ctrl-C.
 LEAST_WORK = 2**21
 MOST_WORK = 2**28
+LEAST_REPLAYED_WORK = 2**15
+"""A replay's threads are awake and need no Python, so its tasks can be far shorter."""
 
 _Cuts = list[tuple[slice, slice, slice]]
 _remembered = functools.lru_cache(maxsize=256)
@@ -50,7 +53,7 @@ def _packing(engine: Engine, side: Side, operand: Matrices, is_narrow: bool = Fa
     batches, width, depth = values.shape[0], values.shape[1 + side], values.shape[2 - side]
     step, expansion = engine.depth_step, engine.expansion
     dtype = engine.narrow_type(operand) if is_narrow else engine.packed_type(side, operand)
-    packed = allocate(side, batches, width, _rounded_up(depth, step) * expansion, dtype)
+    packed = allocate(side, batches, width, _rounded_up(depth, step) * expansion, dtype, traced(values))
     size = SWEEP if engine.packs_in_one_pass(side, operand) else PIECE
     pieces = _pieces(batches, width, depth, step, size, values.strides[2 - side] == values.itemsize)
     if len(pieces) == 1:
@@ -81,13 +84,13 @@ def _evenly(length: int, most: int) -> int:
 
 
 @_remembered
-def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int, packs_b: bool) -> _Cuts:
+def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int, packs_b: bool, least: int) -> _Cuts:
     line_work = max(depth, 64) * PANEL  # one row against one panel
     # With few rows a tile's own overhead counts, and all tiles take equally long, so each thread gets fewer.
     share = batches * rows * panels * line_work // (1 if threads == 1 else (4 if rows > 4 else 1) * threads)
     if rows > FEW_ROWS:  # the filter gains more on larger tiles
         share = max(share, min(ceil_div(panels, threads) * batches * rows * line_work, 16 * LEAST_WORK))
-    lines = max(min(max(share, LEAST_WORK), MOST_WORK) // line_work, 1)
+    lines = max(min(max(share, least), MOST_WORK) // line_work, 1)
     tile_rows = _evenly(rows, min(TILE_ROWS, max(lines, 8)))
     if packs_b:
         lines = min(lines, tile_rows * max(FRESH // line_work, 1))
@@ -130,7 +133,8 @@ def _multiply_tiles(
         right = b.part(batch, panels) if isinstance(b, Packed) else b.part(batch, slice(None), tile[2])
         run(a.part(batch, rows), right, None if c is None else c[tile], result[tile])
 
-    tiles = _tiles(*a.values.shape, ceil_div(result.shape[2], PANEL), threads, isinstance(b, Matrices))
+    least = LEAST_WORK if traced(result) is None else LEAST_REPLAYED_WORK
+    tiles = _tiles(*a.values.shape, ceil_div(result.shape[2], PANEL), threads, isinstance(b, Matrices), least)
     whole = len(tiles) == 1
     run_all([partial(run, a, b, c, result)] if whole else [partial(run_tile, *x) for x in tiles], threads, progress)
 
@@ -155,7 +159,8 @@ def multiply_all(
         return multiply_all(transposed, a, b, c, rows, finished, threads, progress).swapaxes(1, 2)
 
     engine = engine.for_depth(depth)
-    result = np.empty((batches, rows, columns), engine.result_type if finished else engine.sum_type)
+    dtype = engine.result_type if finished else engine.sum_type
+    result = np.empty((batches, rows, columns), dtype, like=traced(a.values, b.values))
     if not result.size:
         return result
 
