@@ -1,6 +1,8 @@
 """Decoding with replayed graphs, against the same graphs run op by op."""
 
 import ctypes
+import signal
+import sys
 from collections import Counter
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import tiletwin as tw
 from tiletwin._models.arithmetic import Arithmetic
+from tiletwin.ggml._interrupts import call_with_callbacks
 from tiletwin.ggml._library import TensorStruct
 
 from support import assert_same_words
@@ -111,8 +114,14 @@ def test_no_op_of_a_llama_on_tensix_is_left_in_python(files, kind, monkeypatch):
     with tw.ggml.Model(files[kind], WORMHOLE, context=256) as model:
         decoded(model, [1, 2])
         assert model._llama._backend._recordings.refusals == set()
-        monkeypatch.delattr(Arithmetic, "run")
-        monkeypatch.setattr(Arithmetic, "_plan", None)
+        monkeypatch.setattr(Arithmetic, "run", None)
+        assert np.isfinite(decoded(model, [3])).all()
+
+
+def test_a_gpu_replays_its_products_too(files, monkeypatch):
+    with tw.ggml.Model(files["F16"], "h100:dtype=bf16", context=256) as model:
+        decoded(model, [1, 2])
+        monkeypatch.setattr(Arithmetic, "run", None)
         assert np.isfinite(decoded(model, [3])).all()
 
 
@@ -137,3 +146,22 @@ def test_a_replay_checks_its_row_indices(files, monkeypatch):
             decoded(model, [4])
         model._llama.forget()
         assert_same_words(np.concatenate(decoded(model, [1, 2, 3])), np.concatenate(expected))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses libc")
+def test_ctrl_c_is_not_lost_on_the_way_into_a_callback():
+    libc, before, calls = ctypes.CDLL(None), signal.getsignal(signal.SIGINT), []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+    def compare(*_):
+        signal.raise_signal(signal.SIGINT)
+        calls.append("finished")
+        return 0
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call_with_callbacks(libc.qsort, (ctypes.c_int * 2)(), 2, 4, compare)
+        assert (calls, signal.getsignal(signal.SIGINT)) == (["finished"], signal.default_int_handler)
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -53,6 +53,14 @@ def _starts_at(view: View, indices: Array, outer: tuple[int, ...]) -> Array:
     return _known_starts(view, outer, indices.tobytes(), indices.dtype, indices.shape)
 
 
+@as_one_step
+def _as_floats(element: ElementType, blocks: Array) -> Array:
+    blocks = np.ascontiguousarray(blocks)
+    values = np.empty((*blocks.shape[:-1], blocks.shape[-1] * element.block), np.float32)
+    element.to_float(blocks.ctypes.data, values.ctypes.data, values.size)
+    return values
+
+
 class _Memory:
     memory: Array
     kind: Hashable
@@ -115,10 +123,7 @@ class Rows(_Memory):
             return blocks
         if self.type.name == "BF16":
             return blocks.astype(np.float32)
-        blocks = np.ascontiguousarray(blocks)
-        values = np.empty((*blocks.shape[:-1], blocks.shape[-1] * self.type.block), np.float32)
-        self.type.to_float(blocks.ctypes.data, values.ctypes.data, values.size)
-        return values
+        return _as_floats(self.type, blocks)
 
     def read_unwidened(self, view: View) -> Array:
         """As `read`, but 16-bit floats stay as they lie."""

@@ -13,6 +13,7 @@ from tiletwin._formats.catalogue import FP32, FP64, find_format
 from tiletwin._formats.tile_formats import TILE
 from tiletwin._ops.stages import note, rounding
 from tiletwin._ops.vector.core import Core, Operation, Role, true_function
+from tiletwin._recording import as_one_step
 from tiletwin._units.ieee.lanes import fused_multiply_add, tree_sum
 
 _OPERATIONS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
@@ -37,6 +38,7 @@ class IeeeCore(Core):
         fmt, mode = self.inputs[role != "first"], self.device.input_rounding or "nearest"
         return rounding(self.exact, stage, x, lambda x: cast(x, fmt, mode, bool(self.device.saturate)))
 
+    @as_one_step
     def binary(self, operation: Operation | Literal["div"], a: Array, b: Array, step: str | None = None) -> Array:
         stage = f"accumulate.{step or 'round'}"
         with np.errstate(all="ignore"):
@@ -53,11 +55,13 @@ class IeeeCore(Core):
     def divide(self, a: Array, b: Array) -> Array:
         return self.binary("div", a, b)
 
+    @as_one_step
     def function(self, name: str, x: Array, **options: object) -> Array:
         stage = f"function.{name}"
         with np.errstate(over="ignore"):
             return note(stage, true_function(name, x, **options).astype(self._precision(stage), copy=False))
 
+    @as_one_step
     def sum(self, x: Array, axis: int, scaler: Array, extra: Array | None = None) -> Array:
         precision = self._precision("accumulate.sum")
         with np.errstate(all="ignore"):
@@ -68,6 +72,7 @@ class IeeeCore(Core):
                 total += (extra * TILE).astype(precision)
             return note("accumulate.sum", (total * scaler).astype(precision))
 
+    @as_one_step
     def max(self, x: Array, axis: int) -> Array:
         return np.asarray(x.max(axis, keepdims=True))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -16,6 +15,7 @@ from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, addend_format, element_format, mode_of
+from tiletwin._families.matrix.nans import with_nan
 from tiletwin._families.matrix.schedules import GAP, KOrder, gathered, merged, slices_of, spans_of
 from tiletwin._formats.blocks import BLOCK_FORMATS, holds_scales, quantize, spread
 from tiletwin._formats.cast import cast, widen
@@ -23,6 +23,7 @@ from tiletwin._formats.catalogue import FP32, FP64, TF32, Format, Rounding, find
 from tiletwin._ops.matmul.engine import Engine, Matrices
 from tiletwin._ops.stages import is_observed, note, rounding
 from tiletwin._parallel import ceil_div
+from tiletwin._recording import traced
 from tiletwin._units.cuda.chains import nan_word
 from tiletwin._units.matrix.filter.decide import Filter
 from tiletwin._units.matrix.kernels.multiply import multiply
@@ -248,7 +249,7 @@ class MatrixEngine(Engine):
         every, depth = self.promotion, a.depth
         shape = (*a.values.shape[:2], b.values.shape[1] * PANEL)
         c_format: Format = FP32 if every else self.first_unit.c_format
-        total = np.zeros(shape, self.total_type if every else self.acc_type)
+        total = np.zeros(shape, self.total_type if every else self.acc_type, like=traced(a.values, b.values))
         if c is not None:
             if not every:
                 self.unit.require_known_c(c)
@@ -280,11 +281,5 @@ class MatrixEngine(Engine):
                 note(stage, acc, None if origin is None else slice(first, first + unit.k))
 
     def _with_chip_nan(self, result: Array) -> Array:
-        """The host's arithmetic leaves any payload and sign, so write the chip's own."""
-        is_nan = np.isnan(result)
-        if is_nan.any():
-            if self.device._chip.nan == "ones" and result.dtype == np.float32:
-                result.view(np.uint32)[is_nan] = nan_word(self.output)
-            else:
-                result[is_nan] = math.nan
-        return result
+        is_ones = self.device._chip.nan == "ones" and result.dtype == np.float32
+        return with_nan(result, nan_word(self.output) if is_ones else None)
