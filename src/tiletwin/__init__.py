@@ -8,7 +8,7 @@ import builtins
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These need an extra, and `import *` would put them in their frameworks' places.
 _FRONTENDS = ("ggml", "jax", "torch", "triton", "ttnn")

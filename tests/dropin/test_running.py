@@ -121,11 +121,13 @@ def test_the_plugin_names_a_bad_device(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_way_to_a_cause(cli):
-    """Each line that the page shows after a command is part of what that command prints."""
-    page = (Path(__file__).parents[2] / "docs/ttnn.md").read_text("utf-8").partition("## From a failing test")[2]
-    Path("test_mlp.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
-    steps = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)+)", page.replace("\\\n", ""), re.MULTILINE)
-    assert len(steps) == 6
+    """Each line that the page or the README shows after a command is part of what that command prints."""
+    readme, page = ((Path(__file__).parents[2] / name).read_text("utf-8") for name in ("README.md", "docs/ttnn.md"))
+    page = page.partition("## From a failing test")[2]
+    for name, text in (("test_mlp.py", page), ("script.py", readme)):
+        Path(name).write_text(re.search(r"```py\n(.*?)```", text, re.DOTALL)[1])
+    steps = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)+)", (readme + page).replace("\\\n", ""), re.MULTILINE)
+    assert len(steps) == 10
     for command, shown in steps:
         program, *words = shlex.split(command)
         printed = run_pytest(".", *words).stdout if program == "pytest" else cli(*words).out
