@@ -17,6 +17,7 @@ from tiletwin._devices.settings import word
 from tiletwin._errors import InputError, TiletwinError, unknown
 from tiletwin.ggml._backend import Backend
 from tiletwin.ggml._chat import as_chat
+from tiletwin.ggml._interrupts import call_with_callbacks
 from tiletwin.ggml._library import Library, TensorStruct, find_llama
 
 BATCH = 512
@@ -234,7 +235,7 @@ class Llama:
         batch = self._api.Batch(n_tokens=len(ids), token=ids.ctypes.data, logits=wanted.ctypes.data if every else None)
         self._observer, self._nodes = observer, []
         _errors.clear()
-        self._checked(self._api.decode(self._context, batch) == 0, "llama.cpp could not decode")
+        self._checked(call_with_callbacks(self._api.decode, self._context, batch) == 0, "llama.cpp could not decode")
         if self._backend:
             self._backend._count_on_cpu(self._nodes)
         shape = len(ids) if every else 1, self._api.token_count(self._vocabulary)
