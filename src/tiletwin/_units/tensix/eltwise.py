@@ -11,7 +11,7 @@ from tiletwin._formats.catalogue import BF16, FP16, FP32, Format
 from tiletwin._formats.rounding import round_significand
 from tiletwin._formats.tile_formats import FACE
 from tiletwin._recording import as_one_step
-from tiletwin._simd import Buffer, CompiledKernel, Emitter, Guard, LaneKernel, Value, Variable
+from tiletwin._simd import Buffer, CompiledKernel, Emitter, LaneKernel, Value, Variable
 from tiletwin._units.tensix import general, quick
 from tiletwin._units.tensix.convert import packers_sum, round_away_and_flush
 from tiletwin._units.tensix.matrix_unit import SOURCE_BITS, MatrixUnit
@@ -29,7 +29,7 @@ class _Eltwise(LaneKernel):
         if start is not None or not unit.is_real or unit.fp16_sources or np.float64 in (srca.dtype, srcb.dtype):
             return self._general(srca, srcb, start)
         if self.operation == "mul":
-            result = Variable(quick.multiply(unit, srca, srcb, Guard(program)))
+            result = Variable(quick.multiply(unit, srca, srcb))
         else:
             result = Variable(quick.add(unit, srca, -srcb if self.operation == "sub" else srcb))
         with program.when((~(quick.is_moderate(srca) & quick.is_moderate(srcb))).any(), likely=False):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tiletwin._formats.catalogue import FP16, FP32, Format
+from tiletwin._formats.tile_formats import TILE
 
 SOURCE_BITS = 10
 """Fraction bits of a datum in SrcA or SrcB."""
@@ -37,3 +38,16 @@ class MatrixUnit:
     @property
     def is_real(self) -> bool:
         return self.multiplied_bits == (9, 10) and not (self.exact_multiply or self.exact_align or self.exact_round)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    unit: MatrixUnit
+    scalars_are_srca: bool = False
+    step: int = TILE
+    """Values of K that each phase covers before the next phase starts: a tile for MVMUL, a face for GAPOOL."""
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Which source register the scalars go to, and which the lanes."""
+        return (0, 1) if self.scalars_are_srca else (1, 0)
