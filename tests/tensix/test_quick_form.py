@@ -1,5 +1,7 @@
 """The quick form of MVMUL against the general one, which test_plain_model.py holds against the plain model."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -71,12 +73,27 @@ def test_every_size_of_products_and_dst(fmt, schedule):
 
 @every_schedule
 def test_large_terms_at_every_distance_below_dst(fmt, schedule):
-    """A term's two roundings differ from one only where it is a place or two below a tie, 14 or 15 bits down."""
     rng = np.random.default_rng(2)
     a, b = rng.uniform(1, 2, (400, 64)) * rng.choice([-1, 1], (400, 1)), rng.uniform(1, 2, (8, 64, PANEL))
     a *= 2.0 ** -rng.integers(0, rng.integers(1, 5, (400, 1)), a.shape)
-    c = rng.uniform(-2, 2, (400, 8 * PANEL)) * 2.0 ** rng.choice([*range(-4, 30), *[13, 14] * 20], (400, 8 * PANEL))
+    c = rng.uniform(-2, 2, (400, 8 * PANEL)) * 2.0 ** rng.choice(range(-4, 30), (400, 8 * PANEL))
     check(schedule, fmt, cast(a, fmt), cast(b, fmt), cast(c, schedule.unit.dst, saturate=True))
+
+
+@every_schedule
+def test_a_term_just_beside_a_tie(fmt, schedule):
+    """A term's two roundings differ from one only where it is a place or two below a tie, 14 or 15 bits down."""
+    eight, sixteen = ([1] * 6, [1.5] * 4 + [1] * 2), ([1.75] * 4 + [1.25] * 2, [1.75] * 4 + [1.5] * 2)
+    for scalars, lanes in (eight, sixteen):
+        # The second group brings the sum to where a 16-bit Dst shows one place more or less.
+        cases = list(product((1, -1), range(-3, 4), range(-8, 9), range(12, 16)))
+        a, b = np.zeros((len(cases), 32)), np.zeros((1, 32, PANEL))
+        a[:, :9] = [
+            [*np.multiply(sign, scalars), off / 1024, 0, more * 2.0 ** (gap - 10)] for sign, off, more, gap in cases
+        ]
+        b[0, :9] = np.c_[[*lanes, 1, 0, 1]]
+        c = np.outer([2.0**gap for *_, gap in cases], np.resize([1.25, -1.25, 1, -1], PANEL))
+        check(schedule, fmt, a, b, c)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
