@@ -5,7 +5,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 BENCHMARKS := matmul filtered more_chips cuda_kernels triton_kernels tensix dropin shapes whole_models fitting timing verdicts sparse_core
 
-.PHONY: gpu demo test test-slow lint bench
+.PHONY: gpu demo test test-slow lint sweep bench
 
 demo: $(VENV)/.installed
 	$(BIN)/tiletwin demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+
+sweep: $(VENV)/.installed-dev
+	$(BIN)/python tests/long_sweep.py
 
 bench: $(VENV)/.installed-llama
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

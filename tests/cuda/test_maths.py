@@ -34,11 +34,14 @@ def test_special_function_vectors(function):
     assert_same_words(maths.evaluate(f"mufu.{function}", x), expected)
 
 
-@pytest.mark.parametrize("function", SPECIAL)
-def test_special_functions_equal_their_plain_model(function):
-    x = inputs(0, 300)
+def check_special_function(function, x):
     expected = floats(*(special(function, word) for word in x.view(np.uint32).tolist()))
     assert_same_words(maths.evaluate(f"mufu.{function}", x), expected)
+
+
+@pytest.mark.parametrize("function", SPECIAL)
+def test_special_functions_equal_their_plain_model(function):
+    check_special_function(function, inputs(0, 300))
 
 
 def in_turns(word):

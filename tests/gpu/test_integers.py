@@ -11,9 +11,9 @@ RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4": (0, 
 MOST = 2**31 - 1
 
 
-def operands(dtype, k=200):
+def operands(dtype, k=200, seed=0):
     """c lies so near the ends of int32 that many sums pass them."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     first, second = (RANGES[name] for name in (dtype.split("/") * 2)[:2])
     a, b = rng.integers(*first, (9, k), endpoint=True), rng.integers(*second, (k, 35), endpoint=True)
     return a, b, rng.choice([-1, 1], (9, 35)) * (MOST - rng.integers(0, first[1] * second[1] * 4, (9, 35)))

@@ -101,22 +101,14 @@ def random_scales(rng, shape, fmt, flavour):
     return np.where(rng.random(shape) < (0.05 if flavour == "specials" else 0), np.float32("nan"), scales)
 
 
-@pytest.mark.parametrize("text", BUILT_IN + CUSTOM)
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(
-    seed=st.integers(0, 2**32),
-    flavours=st.tuples(*[st.sampled_from(FLAVOURS)] * 2),
-    steps=st.sampled_from([1, 2, 5]),
-    cancel=st.booleans(),
-)
-def test_kernel_matches_plain_model(text, seed, flavours, steps, cancel):
+def check_dot_products(text, seed, flavours, steps, cancel, columns):
     device = tw.device(text)
     mode = mode_of(device)
     names = (
         device.dtype.replace("mxfp8_", "").replace("mxfp8", "e4m3").replace("mxfp4", "e2m1").replace("nvfp4", "e2m1")
     )
     unit = mode.unit(tuple(find_format(x) for x in (names.split("/") * 2)[:2]))
-    rng, depth, columns = np.random.default_rng(seed), steps * unit.k, 6
+    rng, depth = np.random.default_rng(seed), steps * unit.k
     a = awkward(rng, depth, unit.inputs[0], flavours[0])
     b = awkward(rng, (depth, columns), unit.inputs[1], flavours[0])
     c = awkward(rng, columns, unit.c_format, flavours[1])
@@ -137,6 +129,18 @@ def test_kernel_matches_plain_model(text, seed, flavours, steps, cancel):
         for start in range(0, depth, unit.k):
             expected[column] = unit.plain(products[start : start + unit.k], expected[column])
     assert_same_bits(tw.matmul(a, b, c, device, **scales), expected)
+
+
+@pytest.mark.parametrize("text", BUILT_IN + CUSTOM)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    seed=st.integers(0, 2**32),
+    flavours=st.tuples(*[st.sampled_from(FLAVOURS)] * 2),
+    steps=st.sampled_from([1, 2, 5]),
+    cancel=st.booleans(),
+)
+def test_kernel_matches_plain_model(text, seed, flavours, steps, cancel):
+    check_dot_products(text, seed, flavours, steps, cancel, 6)
 
 
 def test_without_avx2():

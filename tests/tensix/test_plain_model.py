@@ -42,14 +42,11 @@ def from_patterns(words, dst):
     return convert.words(np.array(words, f"u{dst.storage.itemsize}").view(dst.storage))
 
 
-@pytest.mark.parametrize("text", DEVICES)
-@seeded
-@given(seed=seeds, data=flavours, start=flavours, tiles=st.integers(1, 3))
-def test_mvmul(text, seed, data, start, tiles):
+def check_mvmul(text, seed, data, start, tiles, count):
     device, unit, fmt, word = setup(text)
     rng = np.random.default_rng(seed)
-    a, b = awkward(rng, 32 * tiles, fmt, data), awkward(rng, (12, 32 * tiles), fmt, data)
-    c = awkward(rng, 12, unit.dst, start)
+    a, b = awkward(rng, 32 * tiles, fmt, data), awkward(rng, (count, 32 * tiles), fmt, data)
+    c = awkward(rng, count, unit.dst, start)
     expected, srcb = patterns(c, unit.dst), patterns(a, word)
     for column, srca in enumerate(patterns(b, word)):
         for tile in range(0, 32 * tiles, 32):
@@ -61,11 +58,15 @@ def test_mvmul(text, seed, data, start, tiles):
 
 @pytest.mark.parametrize("text", DEVICES)
 @seeded
-@given(seed=seeds, first=flavours, second=flavours)
-def test_eltwise(text, seed, first, second):
+@given(seed=seeds, data=flavours, start=flavours, tiles=st.integers(1, 3))
+def test_mvmul(text, seed, data, start, tiles):
+    check_mvmul(text, seed, data, start, tiles, 12)
+
+
+def check_eltwise(text, seed, first, second, count):
     device, unit, fmt, word = setup(text)
     rng = np.random.default_rng(seed)
-    a, b = awkward(rng, 50, fmt, first), awkward(rng, 50, fmt, second)
+    a, b = awkward(rng, count, fmt, first), awkward(rng, count, fmt, second)
     pairs = list(zip(patterns(a, word), patterns(b, word), strict=True))
     for op, expected in (
         (tw.add, [plain.elwadd(unit, *pair) for pair in pairs]),
@@ -75,6 +76,13 @@ def test_eltwise(text, seed, first, second):
         assert_same_words(op(a, b, device=device), from_patterns(expected, unit.dst), op)
 
 
+@pytest.mark.parametrize("text", DEVICES)
+@seeded
+@given(seed=seeds, first=flavours, second=flavours)
+def test_eltwise(text, seed, first, second):
+    check_eltwise(text, seed, first, second, 50)
+
+
 @seeded
 @given(seed=seeds, flavour=flavours)
 def test_gmpool(seed, flavour):
@@ -82,17 +90,21 @@ def test_gmpool(seed, flavour):
     assert_same_words(largest(x, 1)[:, 0], from_patterns([*map(plain.gmpool, patterns(x, FP32))], FP32))
 
 
-@pytest.mark.parametrize("wormhole", [True, False])
-@seeded
-@given(seed=seeds, factors=flavours, addend=flavours, cancel=st.booleans())
-def test_sfpmad(wormhole, seed, factors, addend, cancel):
+def check_sfpmad(wormhole, seed, factors, addend, cancel, count):
     rng = np.random.default_rng(seed)
-    a, b, c = (awkward(rng, 400, FP32, flavour) for flavour in (factors, factors, addend))
+    a, b, c = (awkward(rng, count, FP32, flavour) for flavour in (factors, factors, addend))
     if cancel:
         with np.errstate(all="ignore"):
             c = -a * b
     expected = [plain.sfpmad(*words, wormhole) for words in zip(*(patterns(x, FP32) for x in (a, b, c)), strict=True)]
     assert_same_words(run_lanes(sfpu.Sfpu(wormhole, True).mad, a, b, c), from_patterns(expected, FP32))
+
+
+@pytest.mark.parametrize("wormhole", [True, False])
+@seeded
+@given(seed=seeds, factors=flavours, addend=flavours, cancel=st.booleans())
+def test_sfpmad(wormhole, seed, factors, addend, cancel):
+    check_sfpmad(wormhole, seed, factors, addend, cancel, 400)
 
 
 @pytest.mark.parametrize("wormhole", [True, False])
