@@ -54,14 +54,14 @@ def decoding(options, folder):
     files = {"F16": tw.ggml.gguf_file(MODEL), "Q8_0": folder / "q8.gguf"}
     program("llama-quantize", files["F16"], files["Q8_0"], "Q8_0")
     bench = "-m", files["Q8_0"], "-p", 0, "-n", TOKENS, "-t", options.threads, "-r", 1, "-o", "json"
-    for name, path in files.items():
+    for name, device, limit in (("F16", WORMHOLE, 3), ("Q8_0", WORMHOLE, 3), ("F16", "h100:dtype=bf16", None)):
         ours, theirs = [], []
-        with tw.ggml.Model(path, WORMHOLE, threads=options.threads) as model:
+        with tw.ggml.Model(files[name], device, threads=options.threads) as model:
             for _ in range(options.repeats):
                 theirs.append(json.loads(program("llama-bench", *bench))[0]["avg_ts"])
                 ours.append(tokens_a_second(model))
         beside = f"{max(ours):.1f} against {max(theirs):.1f} tokens a second"
-        report(f"decoding {name}, {WORMHOLE}", max(theirs) / max(ours), 3, beside)
+        report(f"decoding {name}, {device}", max(theirs) / max(ours), limit, beside)
 
 
 def peak_bytes(*words):

@@ -147,7 +147,9 @@ class Llama:
         # llama.cpp counts the output matmul as the first layer to offload.
         settings.n_gpu_layers = 0 if backend is None or layers == 0 else -1 if layers is None else layers + 1
         _errors.clear()
-        self._model = self._checked(api.load(bytes(path), settings), f"llama.cpp cannot load {path}")
+        self._model = self._checked(
+            call_with_callbacks(api.load, bytes(path), settings), f"llama.cpp cannot load {path}"
+        )
         self.block_count: int = api.block_count(self._model)
         if backend and layers:
             backend._first_block = max(self.block_count - layers, 0)
@@ -160,7 +162,9 @@ class Llama:
         settings.flash_attn_type = int(flash_attention)  # never auto, so that every run has the same graph
         settings.type_k, settings.type_v = cache
         settings.cb_eval = ctypes.cast(self._callback, c_void_p)
-        self._context = self._checked(api.new_context(self._model, settings), f"llama.cpp cannot run {path}")
+        self._context = self._checked(
+            call_with_callbacks(api.new_context, self._model, settings), f"llama.cpp cannot run {path}"
+        )
 
     def _checked(self, outcome: Any, failure: str) -> Any:
         if self._backend:
@@ -227,7 +231,9 @@ class Llama:
         return self.tokenize(text.raw[:size].decode())
 
     def forget(self) -> None:
-        self._api.clear(self._api.memory(self._context), True)
+        call_with_callbacks(self._api.clear, self._api.memory(self._context), True)
+        if self._backend:
+            self._backend._raise_pending()
 
     def decode(self, tokens: Sequence[int], *, every: bool = False, observer: Observer | None = None) -> Array:
         """The logits after the last of at most `BATCH` tokens, or after every one."""
