@@ -93,15 +93,39 @@ def test_exact_arithmetic_scores_far_below_a_card():
     assert exact.token_accumulated < 1e-5 < 1e-3 < card.token_accumulated
 
 
-def test_recurrent_layers_and_models_that_refuse_float64():
+def test_layers_that_check_dtypes_and_models_that_refuse_float64():
     class Picky(nn.Linear):
         def forward(self, x):
             if x.dtype != torch.float32:
                 raise TypeError("float32 only")
             return super().forward(x)
 
-    assert "in float64" in tw.torch.compare(nn.LSTM(8, 8), torch.randn(3, 2, 8), device=H100).baseline[-10:]
+    for model in nn.LSTM(8, 8), nn.Conv1d(2, 4, 3):
+        assert tw.torch.compare(model, torch.randn(3, 2, 8), device=H100).baseline == "the same weights in float64"
     assert "float32 only" in tw.torch.compare(Picky(8, 8), torch.randn(3, 8), device=H100).baseline
+
+
+def test_a_table_made_for_the_baseline_is_not_kept():
+    class Tabled(nn.Linear):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(8, dtype=x.dtype).cos()
+            return super().forward(x * self.table)
+
+    model = Tabled(8, 8)
+    assert tw.torch.compare(model, torch.randn(3, 8), device=H100).baseline.endswith("float64")
+    assert model.table.dtype == torch.float32
+
+
+def test_a_decoding_step_leaves_its_cache_alone():
+    model = llama()
+    with torch.no_grad():
+        cache = model(torch.randint(99, (1, 5))).past_key_values
+    result = tw.torch.compare(model, torch.tensor([[7]]), past_key_values=cache, device=H100)
+    assert cache.get_seq_length() == 5
+    assert 0 < result.layers[-1].token_accumulated < 0.05
 
 
 def test_a_masked_model_has_no_perplexity():
@@ -172,6 +196,27 @@ def test_a_batch_that_lies_between_the_positions_is_lined_up():
     first = tw.torch.compare(model, x, device=H100, against_batch=1, overrides=overrides).divergence.first_op
     assert (first.name, first.rows, first.same_inputs) == ("linear2", 5, True)
     assert "one scale serves the whole batch" in first.why
+
+
+def test_a_mixture_of_experts_and_its_loss():
+    """The experts' counts and the loss are of the whole batch, and so they are no difference between two batches."""
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_key_value_heads=2, **SHAPE))
+    tokens = torch.randint(99, (2, 6))
+    result = tw.torch.compare(model, tokens, labels=tokens, device=H100)
+    assert result.baseline == "the same weights in float64"
+    assert result.predictions.cpu_perplexity == pytest.approx(model(tokens, labels=tokens).loss.exp().item(), 1e-5)
+    found = tw.torch.compare(model.bfloat16(), tokens, labels=tokens, device="a100", against_batch=1).divergence
+    assert (found.verdict, found.first_op) == ("assumed", None)
+
+
+def test_a_model_that_mixes_its_samples():
+    class Centred(nn.Module):
+        def forward(self, x):
+            return x - x.mean(0)
+
+    first = tw.torch.compare(Centred(), torch.randn(8, 64), device="a100", against_batch=2).divergence.first_op
+    assert (first.op, first.same_inputs) == ("sub", False)
+    assert "mean in the model, which takes in the whole batch" in first.why
 
 
 @pytest.mark.parametrize("batch", [0, 8, 1.5])

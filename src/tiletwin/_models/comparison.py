@@ -11,7 +11,10 @@ from typing import Literal
 import numpy as np
 
 from tiletwin._arrays import Array
+from tiletwin._devices.settings import spell
 from tiletwin._models.divergence import Divergence
+from tiletwin._models.ledger import Ledger
+from tiletwin._models.overrides import CPU
 from tiletwin._models.report import RunReport
 from tiletwin._parallel import spans
 from tiletwin._records import Record
@@ -94,7 +97,7 @@ class Comparison(Record):
     report: RunReport
     """Of one pass over the input, with the predicted time of its matmuls."""
     subject: str
-    """The device, and its batch if batches are compared."""
+    """The device and its overrides, and its batch if batches are compared."""
     baseline: str
     ranking: list[str]
     """The layers' names, from the largest `token_isolated` down. NaN comes first."""
@@ -147,6 +150,12 @@ class Comparison(Record):
         ]
         bits = self.divergence._fields() if self.divergence else []
         return [Table(None, self._fields()), Table(None, bits), Table(header, layers)]
+
+
+def described(ledger: Ledger) -> str:
+    """The device with its overrides, as they would be typed."""
+    changes = [f"{x.selector}:{CPU if x.settings is None else spell(dict(x.settings))}" for x in ledger._overrides]
+    return " with ".join(filter(None, [str(ledger.device), " and ".join(changes)]))
 
 
 def ranked(layers: Sequence[LayerError], unranked: Collection[str] = ()) -> list[str]:

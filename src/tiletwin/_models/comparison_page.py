@@ -11,7 +11,7 @@ _WORST_TOKENS = 8
 
 def comparison_page(result: Comparison) -> Page:
     worst = result._worst()
-    blame = f" The largest error of its own is that of {worst[0].name}." if worst else ""
+    blame = f" The layer that adds the most error is {worst[0].name}." if worst else ""
     page = Page("Model comparison", f"{result.subject} against {result.baseline}.{blame}")
     page.fields("Scores", result._fields())
     if found := result.divergence:

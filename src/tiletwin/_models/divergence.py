@@ -20,6 +20,7 @@ from tiletwin._records import Record
 _CAVEATS_SHOWN = 6
 _TELLING_WIDTH = 16
 """A row so long does not equal another op's by chance."""
+_UNSET = "unset"
 _PRODUCTS = ("matmul", "linear", "attention")
 
 
@@ -86,7 +87,7 @@ def _differences(ours: dict[str, Device], theirs: dict[str, Device]) -> dict[str
         a, b = _parameters(our_name, ours[our_name]), _parameters(their_name, theirs[their_name])
         for key in a | b:
             if a.get(key) != b.get(key):
-                found.setdefault(key, (a.get(key, "unset"), b.get(key, "unset")))
+                found.setdefault(key, (a.get(key, _UNSET), b.get(key, _UNSET)))
     return found
 
 
@@ -98,6 +99,8 @@ def _why(ours: TracedOp, theirs: TracedOp, settings: dict[str, tuple[str, str]])
         return f"The {'device' if ours.devices is None else 'baseline'} leaves it to the CPU, and the other does not."
     devices = [*ours.devices.values(), *theirs.devices.values()]
     chips = list(dict.fromkeys(device.architecture for device in devices))
+    if len({type(device) for device in devices}) > 1:  # two families share few settings
+        settings = {"chip": (chips[0], chips[-1])} | {key: pair for key, pair in settings.items() if _UNSET not in pair}
     if settings:
         listed = "; ".join(f"{key} {a} against {b}" for key, (a, b) in settings.items())
         return f"The same inputs meet other arithmetic: {listed}."
@@ -108,10 +111,19 @@ def _why(ours: TracedOp, theirs: TracedOp, settings: dict[str, tuple[str, str]])
     return "The inputs and the settings are the same, so a row's result depends on the call's shape or its other rows."
 
 
-def _why_inputs_differ(unmatched: str) -> str:
-    if unmatched:
-        return f"Its inputs differ already. They may come from {unmatched}, which could not be lined up."
-    return "Its inputs differ already, so the runs store a value differently, or prepare it off the device."
+def _first_op(ours: TracedOp, theirs: TracedOp, differs: Array, same_inputs: bool, unmatched: str) -> FirstOp:
+    settings = _differences(ours.devices, theirs.devices) if ours.devices and theirs.devices else {}
+    if same_inputs:
+        why = _why(ours, theirs, settings)
+    elif unmatched:
+        why = f"Its inputs differ already. They may come from {unmatched}."
+    else:
+        why = "Its inputs differ already, so the runs store a value differently, or prepare it off the device."
+    return FirstOp(ours.site.op, ours.site.name, len(differs), int(differs.sum()), same_inputs, settings, why)
+
+
+def _size(operands: list[HashedRows]) -> int:
+    return sum(len(rows.hashes) * (rows.width or 1) for rows in operands)
 
 
 def _caveats(op: TracedOp, across_batches: bool) -> Iterable[str]:
@@ -170,30 +182,35 @@ class DivergenceSearch:
             others[op.site].append(op)
         results = {site: _known(op.result for op in ops) for site, ops in others.items()}
         calls: defaultdict[Site, int] = defaultdict(int)
-        unmatched = ""
+        unmatched, has_summary = "", False
         for op in part.ops:
             if not calls[op.site]:
                 self.note(x for other in others[op.site] for x in _caveats(other, self._across_batches))
             calls[op.site] += 1
             self.note(_caveats(op, self._across_batches))
+            place = f"{op.site.op} in {op.site.name or 'the model'}"
             if op.result.width not in results.get(op.site, ()):
-                unmatched = f"{op.site.op} in {op.site.name or 'the model'}"
+                unmatched = f"{place}, which could not be lined up"
                 self.note([f"{op.site.op} could not be lined up with the other run's ops"])
                 continue
-            self._compared += 1
             differs = _unknown(op.result, results[op.site])
             if differs.any() and (op.result.width or 0) >= _TELLING_WIDTH:
                 # GGML names some ops after the one before, which a graph for other tokens may lack.
                 differs &= _unknown(op.result, _known(x.result for x in whole.ops if x.site.op == op.site.op))
-            if differs.any():
-                other = _counterpart(op, differs, calls[op.site] - 1, others[op.site])
-                inputs = _known(rows for call in others[op.site] for rows in call.operands)
-                same_inputs = not any(_unknown(rows, inputs).any() for rows in op.operands)
+            if not differs.any():
+                self._compared += 1
+                continue
+            other = _counterpart(op, differs, calls[op.site] - 1, others[op.site])
+            inputs = _known(rows for call in others[op.site] for rows in call.operands)
+            same_inputs = not any(_unknown(rows, inputs).any() for rows in op.operands)
+            # A loss or a count of the whole batch has to differ. It matters only once it reaches a sample's own rows.
+            is_of_batch = self._across_batches and len(other.result.hashes) == len(differs)
+            if is_of_batch and _size(other.operands) > _size(op.operands):
+                unmatched, has_summary = f"{place}, which takes in the whole batch", True
+            elif not (is_of_batch and has_summary and not same_inputs):
                 ours, theirs = (other, op) if part_is_baseline else (op, other)
-                settings = _differences(ours.devices, theirs.devices) if ours.devices and theirs.devices else {}
-                why = _why(ours, theirs, settings) if same_inputs else _why_inputs_differ(unmatched)
-                counts = len(differs), int(differs.sum())
-                self.first_op = FirstOp(op.site.op, op.site.name, *counts, same_inputs, settings, why)
+                self._compared += 1
+                self.first_op = _first_op(ours, theirs, differs, same_inputs, unmatched)
                 return
 
     def result(self, *ledgers: Ledger) -> Divergence:

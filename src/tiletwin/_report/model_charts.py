@@ -54,7 +54,7 @@ def layer_map(lines: Sequence[tuple[str, Sequence[float]]], texts: Sequence[str]
 def shaded_text(tokens: Sequence[tuple[str, float, bool]]) -> str:
     """Each token has its text, its KL divergence, and whether the top predictions after it agree."""
     shown = tokens[:MOST_TOKENS]
-    levels, bounds = shades(_sizes([error for _, error, _ in shown]))
+    levels, bounds = shades(_sizes([error for _, error, _ in shown]), ratio=2)
     spans = []
     for index, ((text, error, agrees), level) in enumerate(zip(shown, levels.tolist(), strict=True)):
         style = f"background:{COLOURS[level]}{';color:#fff' * (level >= _DARK)}" if level >= 0 else ""

@@ -18,7 +18,7 @@ from tiletwin._arrays import Array
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._errors import InputError
 from tiletwin._files.atomic import require_writable
-from tiletwin._models.comparison import Comparison
+from tiletwin._models.comparison import Comparison, described
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import CPU, OverridesLike
 from tiletwin._models.report import RunReport
@@ -202,7 +202,7 @@ class Model:
         return result
 
     def _own_run(self) -> LlamaRun:
-        return LlamaRun(str(self._ledger.device), self._llama, self._ledger, self._batch)
+        return LlamaRun(described(self._ledger), self._llama, self._ledger, self._batch)
 
     @contextmanager
     def _baseline(self, against: DeviceLike | None = None, batch: int | None = None) -> Iterator[LlamaRun]:

@@ -1,5 +1,6 @@
 """`tiletwin.torch.compare`: a model on a device against a baseline, layer by layer and token by token."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ import torch
 from tiletwin._devices import lookup
 from tiletwin._errors import InputError, TiletwinError
 from tiletwin._files.atomic import require_writable
-from tiletwin._models.comparison import Comparison, Feeding, LayerErrors, PredictionScores, ranked
+from tiletwin._models.comparison import Comparison, Feeding, LayerErrors, PredictionScores, described, ranked
 from tiletwin._models.divergence import DivergenceSearch
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import CPU, OverridesLike
@@ -45,6 +46,8 @@ class _Side:
         inputs = self.inputs.mapped(  # the model may change them
             lambda x: x.to(self.wide) if self.wide and is_narrower(x.dtype, self.wide) else x.clone()
         )
+        if inputs.kwargs.get("past_key_values") is not None:  # transformers' cache, which each pass would lengthen
+            inputs.kwargs["past_key_values"] = copy.deepcopy(inputs.kwargs["past_key_values"])
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([]))
             if self.ledger:
@@ -60,7 +63,8 @@ def _emulated(inputs: ModelInputs, run: Run, across_batches: bool) -> _Side:
     device = run._ledger.device
     is_narrow = any(is_narrower(x.dtype, torch.float32) for x in inputs.model.parameters())
     wide = torch.float32 if is_narrow and device.settings.get("exact") == "all" else None
-    name = f"{device}{', with float32 tensors' * bool(wide)}{f', in a batch of {inputs.batch}' * across_batches}"
+    name = described(run._ledger) + ", in float32 tensors" * bool(wide)
+    name += f", in a batch of {inputs.batch}" * across_batches
     return _Side(name, inputs, run._ledger, wide)
 
 
