@@ -28,6 +28,7 @@ from ._errors import (
 )
 from ._files.sources import load as load
 from ._models.schedules import keep_schedule as keep_schedule
+from ._models.tune.quickest import ModelTuning as ModelTuning
 from ._ops.catalogue import resolve as resolve
 from ._ops.conversions import cast as cast, quantize as quantize
 from ._ops.definitions.arithmetic import (

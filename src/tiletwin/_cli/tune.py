@@ -5,19 +5,36 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tiletwin._cli import options
+from tiletwin._cli import compare_model, options
 from tiletwin._cli.output import FAILED, print_json, showing_progress
+from tiletwin._errors import InputError
 from tiletwin._tables import as_text
 
 if TYPE_CHECKING:
     from tiletwin._analysis.tune.cheapest import Tuning
+    from tiletwin._models.tune.quickest import ModelTuning
+
+_GATE_HELP = 'What must hold, such as "pcc>=0.999" for an op, and "kl<=0.01" or "top1>=0.95" for a model.'
 
 
 def tune(
-    op: options.OpName,
-    operands: options.Operands,
+    op: Annotated[
+        str,
+        typer.Argument(
+            metavar="OP|MODEL",
+            help="An op such as matmul, a GGUF file for llama.cpp, or a Hugging Face name or folder.",
+        ),
+    ],
     device: options.DeviceText,
-    gate: Annotated[str, typer.Option("--gate", metavar="GATE", help='What must hold, such as "pcc>=0.999".')],
+    gate: Annotated[str, typer.Option("--gate", metavar="GATE", help=_GATE_HELP)],
+    operands: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARRAY]...", help=f"The op's operands. {options.ARRAY_HELP}")
+    ] = None,
+    text: Annotated[Path | None, typer.Option(metavar="FILE", help="The text that a model reads.")] = None,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The text itself.")] = None,
+    price_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Price a model at N tokens a pass. The default is the text's.")
+    ] = None,
     every: Annotated[bool, typer.Option("--all", help="List the settings that a cheaper one beats, too.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw accuracy against cost.")] = None,
     resume: options.Resume = None,
@@ -26,22 +43,41 @@ def tune(
     as_json: options.Json = False,
     **op_options: str | bool | None,
 ) -> None:
-    """Find the cheapest setting that passes a gate, and write it as ttnn or PyTorch code."""
+    """Find the cheapest setting that passes a gate, for one op or for a whole model's layers."""
     from tiletwin._analysis.tune.cheapest import tune as tune_op
     from tiletwin._cli.calls import device_data, read_command
     from tiletwin._cluster import connected
+    from tiletwin._ops.catalogue import every_op
     from tiletwin._plots import require_plottable
 
+    if text is not None or prompt is not None:
+        if operands or plot or resume or scheduler or any(x is not None for x in op_options.values()):
+            raise InputError("A model takes no arrays, op options, --plot, --resume or --scheduler.")
+        if (text is not None and prompt is not None) or op in every_op():
+            raise InputError("A model takes either --text or --prompt, and an op takes neither.")
+        corpus = compare_model.read_corpus(text) if text else str(prompt)
+        with showing_progress("tune") as progress:
+            tuned = tune_op(
+                op, text=corpus, device=device, gate=gate, price_tokens=price_tokens, threads=threads, progress=progress
+            )
+        _finish(tuned, tuned.as_dict() | device_data(tuned.device) if as_json else None, every)
+        return
+    if price_tokens is not None or not (operands or op in every_op()):
+        raise InputError("Give an op with its arrays, or a model with --text or --prompt and perhaps --price-tokens.")
     if plot:
         require_plottable(plot)
-    call = read_command(op, operands, device, op_options)
+    call = read_command(op, operands or [], device, op_options)
     with connected(scheduler) as client, showing_progress("tune") as progress:
         how: dict[str, Any] = {"resume": resume, "client": client, "threads": threads, "progress": progress}
         found = tune_op(op, **call.arguments, device=call.device, gate=gate, **how)
     if plot:
         _draw(plot, found)
-    if as_json:
-        print_json(found.as_dict() | device_data(found.closest))
+    _finish(found, found.as_dict() | device_data(found.closest) if as_json else None, every)
+
+
+def _finish(found: "Tuning | ModelTuning", data: dict[str, object] | None, every: bool) -> None:
+    if data:
+        print_json(data)
     else:
         print(as_text(found._tables(every)))
     if found.best is None:

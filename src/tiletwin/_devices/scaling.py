@@ -35,8 +35,9 @@ def outside_scaling(device: Device) -> Device:
 
 
 def displacing(device: Device, change: Mapping[str, object]) -> Mapping[str, object]:
-    """A change to a format that takes no scaling also ends the scaling."""
-    if not is_scaling(device) or change.get("dtype") is None:
+    """A change to a format that takes no scaling also ends the scaling: the device's, or an earlier change's."""
+    if not hasattr(device, "scaling") or change.get("dtype") is None:
         return change
-    plain = outside_scaling(device).replace(dtype=change["dtype"])
-    return change if bare_fp8(plain) else {**dict.fromkeys(_FOR_FP8), **change}
+    if bare_fp8(device.replace(**dict.fromkeys(device.settings) | {"dtype": change["dtype"]})):
+        return change
+    return {**dict.fromkeys(_FOR_FP8 if is_scaling(device) else UNSCALED), **change}

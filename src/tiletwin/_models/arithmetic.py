@@ -13,7 +13,7 @@ from tiletwin._devices.scaling import bare_fp8
 from tiletwin._errors import NotModelledError
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import BF16
-from tiletwin._models.ledger import Ledger
+from tiletwin._models.ledger import Ledger, SiteProduct
 from tiletwin._models.overrides import Site
 from tiletwin._models.schedules import ProductKind
 from tiletwin._ops.catalogue import every_op
@@ -115,6 +115,10 @@ class Arithmetic(Composer):
             self.ledger.save(self.site, op, arguments, self.device if "product" in op.steps else self.vectors)
         if "product" in op.steps and (extents := _extents(op, arguments)):
             self.ledger.matmuls[device, *extents] += 1
+            if self.ledger.keeps_sites:
+                self.ledger.site_products[
+                    SiteProduct(self.site, device, arguments[op.operands[0]].dtype, *extents)
+                ] += 1
 
     def follow(self, name: str, product: Array, other: Array | float | None = None) -> Array:
         if not self.takes_vector_ops:  # it is then part of the matmul's kernel, and no op of its own

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,18 @@ from tiletwin._ops.op import Op
 from tiletwin._parallel import thread_count
 
 SAVED_VERSION = 1
+
+
+class SiteProduct(NamedTuple):
+    site: Site
+    device: Device
+    """Resolved."""
+    dtype: np.dtype[Any]
+    """Of the left operand, as it arrived."""
+    batch: int
+    m: int
+    k: int
+    n: int
 
 
 class Ledger:
@@ -51,6 +64,8 @@ class Ledger:
         self.why_approximate: defaultdict[str, set[str]] = defaultdict(set)
         self.watcher: Watcher | None = None
         self.memory: MemoryUse | None = None
+        self.keeps_sites = False
+        """Whether `site_products` are counted, which would slow every small product."""
         self.approximations = 0
         """Rises with each step that is marked approximate."""
         self.reset_counts()
@@ -66,6 +81,7 @@ class Ledger:
         """By place, how an operand first lay beyond the range of an fp8 format with no scale."""
         self.copies: Counter[str] = Counter()
         self.matmuls: Counter[MatmulKind] = Counter()
+        self.site_products: Counter[SiteProduct] = Counter()
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:

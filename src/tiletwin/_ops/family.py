@@ -92,6 +92,9 @@ class Tunable(Protocol):
     def choices(self, call: OpCall, device: Any) -> list[Change]:
         """The settings that `tune` chooses among."""
 
+    def layer_formats(self, device: Any) -> list[Change]:
+        """Those for a model's linear layers, the finest first. Each undoes any other when it is laid over it."""
+
     def effort(self, device: Any) -> float:
         """A rough order for settings that have no cost model: bytes for each value, times passes of the unit."""
 

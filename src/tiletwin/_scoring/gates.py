@@ -46,7 +46,9 @@ class Condition(NamedTuple):
         return abs(value) if value and self.absolute else value
 
     def holds(self, score: Score) -> bool:
-        value = self.value(score)
+        return self.admits(self.value(score))
+
+    def admits(self, value: float | None) -> bool:
         return value is not None and bool(_RELATIONS[self.relation](value, self.limit))
 
     def __str__(self) -> str:
@@ -65,7 +67,9 @@ def _with_closeness_joined(conditions: list[Condition]) -> list[Condition]:
     return [x for x in conditions if x not in parts] + joined
 
 
-def parse_gate(gate: str) -> list[Condition]:
+def parse_gate(
+    gate: str, metrics: tuple[str, ...] = METRICS, example: str = "pcc>=0.99,max_abs<0.1"
+) -> list[Condition]:
     conditions = []
     for text in re.split(r"[,;]|&&?|\band\b", str(gate).lower()):
         if not text.strip():
@@ -73,13 +77,13 @@ def parse_gate(gate: str) -> list[Condition]:
         match = _CONDITION.fullmatch(text.strip())
         if match is None:
             raise InputError(
-                f'Cannot read {text.strip()!r} in the gate {gate!r}. A gate looks like "pcc>=0.99,max_abs<0.1", '
+                f'Cannot read {text.strip()!r} in the gate {gate!r}. A gate looks like "{example}", '
                 "with a decimal point, and needs quotes in a shell."
             )
         metric, relation = match["metric"].replace("-", "_"), "==" if match["relation"] == "=" else match["relation"]
-        if metric not in METRICS:
-            raise InputError(unknown("metric", match["metric"], METRICS))
+        if metric not in metrics:
+            raise InputError(unknown("metric", match["metric"], metrics))
         conditions.append(Condition(metric, relation, float(match["limit"]), bool(match["abs"])))
     if not conditions:
-        raise InputError('The gate is empty. A gate looks like "pcc>=0.99".')
+        raise InputError(f'The gate is empty. A gate looks like "{example.partition(",")[0]}".')
     return _with_closeness_joined(conditions)

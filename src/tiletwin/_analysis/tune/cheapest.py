@@ -1,10 +1,11 @@
 """`tiletwin.tune`: the cheapest setting that passes a gate."""
 
 import hashlib
+import importlib
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from tiletwin._cluster import Workers
 from tiletwin._devices.base import Device
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._devices.settings import word
-from tiletwin._errors import NotModelledError
+from tiletwin._errors import InputError, NotModelledError
 from tiletwin._files.journal import resumable_map
 from tiletwin._ops.family import family_of
 from tiletwin._ops.op_call import OpCall, read_call
@@ -159,22 +160,41 @@ def _summary(call: OpCall, gate: str, chosen: Option, options: list[Option]) -> 
     return f"{passing} of {len(options)} settings pass {gate}. {cost}"
 
 
+def _tune_model(model: object, inputs: tuple[object, ...], **keywords: Any) -> Any:
+    """The frontends lie above this layer, and are optional, so they are reached by name."""
+    is_gguf = isinstance(model, str | os.PathLike) and (os.path.isfile(model) or str(model).lower().endswith(".gguf"))
+    return importlib.import_module(f"tiletwin.{'ggml' if is_gguf else 'torch'}").tune(model, *inputs, **keywords)
+
+
+@overload
+def tune(op: str | os.PathLike[str], *, text: str, device: DeviceLike, gate: str, **keywords: Any) -> Any: ...
+@overload
+def tune(op: str, *operands: object, device: DeviceLike, gate: str, **keywords: Any) -> Tuning: ...
+@overload
+def tune(op: Any, *operands: object, device: DeviceLike, gate: str, **keywords: Any) -> Any: ...
 def tune(
-    op: str,
+    op: str | Any,
     *operands: object,
     device: DeviceLike,
     gate: str,
     resume: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     **keywords: Any,
-) -> Tuning:
+) -> Any:
     """Measure the accuracy of each of a device's formats, fidelities, accumulators and schedules, and price them.
 
     `op` is a name such as "matmul". `operands` and `keywords` are as for its function: its options, `threads`,
     and settings, which stay fixed like those that `device` has made. `gate` is such as "pcc>=0.999". `client`
     is a Dask client to run on, and `resume` a file in which finished settings are kept, so that an interrupted run can
-    go on. `progress` is called with the fraction done.
+    go on. `progress` is called with the fraction done. The result is a `Tuning`.
+
+    `op` may instead be a whole model: a `torch.nn.Module` with its inputs, or a GGUF file or a Hugging Face name with
+    `text=`. The gate is then such as "kl<=0.01", and the result is a `ModelTuning`. See `tiletwin.torch.tune`.
     """
+    if not isinstance(op, str) or "text" in keywords:
+        if resume is not None or keywords.pop("client", None) is not None:
+            raise InputError("resume and client are for an op. A whole model is tuned here, in one go.")
+        return _tune_model(op, operands, device=device, gate=gate, progress=progress, **keywords)
     parse_gate(gate)
     whole, asked = read_call(op, operands, device, keywords)
     part = whole.affordable_part()

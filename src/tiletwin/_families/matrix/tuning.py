@@ -2,6 +2,7 @@
 
 from tiletwin._devices.settings import Change, crossed, each, split_pair
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, element_format, is_integer
+from tiletwin._families.matrix.scaling_settings import fp8_formats
 from tiletwin._families.matrix.shader_cores import core_modes
 from tiletwin._ops.op_call import OpCall
 
@@ -37,6 +38,16 @@ def choices(call: OpCall, device: MatrixDevice) -> list[Change]:
             extras = [{}]
         changes += crossed([{"dtype": name}], extras)
     return changes
+
+
+def layer_formats(device: MatrixDevice) -> list[Change]:
+    """A scale for the whole tensor is left out: it is priced like one for each row, and is no more accurate."""
+    offered = {fmt.name for mode in device._chip.modes for fmt in mode.inputs}
+    plain = [name for name in ("tf32", "fp16", "bf16") if name in offered]
+    fp8 = each("dtype", (fmt.name for fmt in fp8_formats(device._chip)[:1]))
+    microscaled = ["mxfp8", "nvfp4", "mxfp4"] * any(mode.scale for mode in device._chip.modes)
+    wide = ["fp32"] * bool(core_modes(device._chip))
+    return [*each("dtype", wide + plain), *crossed(fp8, each("scaling", ("row", "block"))), *each("dtype", microscaled)]
 
 
 def effort(device: MatrixDevice) -> float:

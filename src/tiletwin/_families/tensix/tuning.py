@@ -39,6 +39,14 @@ def choices(call: OpCall, device: TensixDevice) -> list[Change]:
     return crossed([{"preset": LIBRARY}], each("dtype", _PAIRS), *axes, schedules)
 
 
+def layer_formats(device: TensixDevice) -> list[Change]:
+    """A fidelity is paired with the weights whose bits it reads."""
+    pairs = (("bf16", "HiFi2"), ("bf16/bfp8_b", "HiFi2"), ("bf16/bfp8_b", "LoFi"), ("bf16/bfp4_b", "LoFi"))
+    finest: Change = {"dtype": "bf16", "math_fidelity": "HiFi4", "fp32_dest_acc_en": True}
+    formats: list[Change] = [{"dtype": dtype, "math_fidelity": fidelity} for dtype, fidelity in pairs]
+    return [finest, *crossed(formats, each("fp32_dest_acc_en", (True, False)))]
+
+
 def effort(device: TensixDevice) -> float:
     a, b, out = (tile_bytes(find_tile_format(x)) / TILE**2 for x in (*split_pair(str(device.dtype)), device.out_dtype))
     passes = (FIDELITIES.index(str(device.math_fidelity)) + 1) * (1.2 if device.fp32_dest_acc_en else 1)

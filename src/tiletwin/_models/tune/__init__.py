@@ -1,0 +1,1 @@
+"""The quickest formats for a whole model, by kind of layer."""
