@@ -112,6 +112,13 @@ def test_a_device_rounds_stepped_blocks_and_the_others(sparse, device):
     assert simulate(a, b).max_abs_error * 10 < run.max_abs_error <= np.abs(wanted - a.astype(float) @ b).max() + 1e-9
 
 
+@pytest.mark.parametrize(("device", "bits"), [("v100:dtype=fp16", 10), ("a100:dtype=tf32", 10), ("n150:dtype=bf16", 7)])
+def test_float64_operands_are_cast_as_matmul_casts_them(device, bits):
+    beside_ties = 1 + 2.0 ** -(bits + 1) * np.array([[1], [1], [3], [3]]) + 2.0**-40 * np.array([[1], [-1], [1], [-1]])
+    one = np.ones((1, 1))
+    assert_same_bits(simulate(beside_ties, one, device=device).result, tw.matmul(beside_ties, one, device=device))
+
+
 def test_a_devices_unit_truncates_what_float32_keeps():
     """Fasi et al. (2021): Volta drops terms of 2^-24 beside a 1, and Ampere keeps one more bit."""
     a, b = [[2.0**-12] * 3 + [1]], [[2.0**-12]] * 2 + [[0], [1]]

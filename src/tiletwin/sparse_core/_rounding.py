@@ -47,9 +47,9 @@ class DeviceRounding:
         return values
 
     def multiply(self, block: ThreadBlock) -> Array:
-        return np.asarray(matmul(*self._given.factors(block), device=self.device, threads=1))
+        return np.asarray(matmul(*self._given.given_factors(block), device=self.device, threads=1))
 
     def error(self, block: ThreadBlock, sums: Array) -> float:
         """Against the operands before their cast. A sum that overflowed is infinitely wrong."""
-        a, b = (x.astype(np.float64) for x in self._given.factors(block))
+        a, b = (x.astype(np.float64) for x in self._given.given_factors(block))
         return float(np.nan_to_num(np.abs(sums - a @ b), nan=np.inf, posinf=np.inf).max())

@@ -82,6 +82,11 @@ class Workload:
         return block.batch * rows + block.a_strips.start, block.batch * columns + block.b_strips.start
 
     def factors(self, block: ThreadBlock) -> tuple[Array, Array]:
+        a, b = self.given_factors(block)
+        return _float32(a), _float32(b)
+
+    def given_factors(self, block: ThreadBlock) -> tuple[Array, Array]:
+        """Float64 stays so, since a device's cast would otherwise round it twice."""
         batch, rows, columns = block.outputs
         return self.dense_rows(batch, rows), self.dense_b[batch, :, columns]
 
@@ -110,11 +115,15 @@ def require_extents(m: int, k: int, n: int, batches: int = 1) -> None:
         require_size((batches,) * (batches > 1) + shape, f"{name}, in whole tiles,")
 
 
-def _float32(a: Array, b: Array, k: int) -> tuple[Array, Array]:
+def _float32(x: Array) -> Array:
+    return x.astype(np.float32, copy=False)
+
+
+def _finite(a: Array, b: Array, k: int) -> tuple[Array, Array]:
     """Skipping a zero would hide the NaN that it makes with an infinity, so every value must be finite."""
     with np.errstate(over="ignore", invalid="ignore"):
-        a, b = a.astype(np.float32), b.astype(np.float32)
-        a_most, b_most = (float(np.maximum(x.max(), -x.min())) for x in (a, b))
+        a, b = (x.astype(np.float32 if np.can_cast(x.dtype, np.float32) else np.float64) for x in (a, b))
+        a_most, b_most = (float(np.float32(np.maximum(x.max(), -x.min()))) for x in (a, b))
     if not math.isfinite(a_most + b_most):
         raise InputError("The operands hold NaN, infinity or a value too large for float32.")
     if a_most * b_most * k > float(np.finfo(np.float32).max):
@@ -130,16 +139,16 @@ def matmul_workload(left: Array, right: Array) -> Workload:
         )
     shapes = shapes_of_any_size(left.shape, right.shape)
     require_extents(shapes.rows, shapes.k, shapes.n, shapes.batches)
-    left, right = _float32(left, right.reshape(shapes.batches, shapes.k, shapes.n), shapes.k)
+    left, right = _finite(left, right.reshape(shapes.batches, shapes.k, shapes.n), shapes.k)
     rows = shapes.fold_rows(left)
-    encoded = encode(rows)
+    encoded = encode(_float32(rows))
     return Workload(
         shapes.batches,
         shapes.rows,
         shapes.k,
         shapes.n,
         encoded,
-        encode(right.swapaxes(1, 2)),
+        encode(_float32(right).swapaxes(1, 2)),
         dense_rows=lambda batch, span: rows[batch, span],
         dense_b=right,
         arrange=shapes.unfold,
@@ -182,7 +191,7 @@ def conv_workload(
     require_size(shape, "x, with its padding,")
     require_extents(m, k, n, groups)
 
-    features, rows = _float32(features.reshape(-1, channels, *sides), filters.reshape(groups, n, k), k)
+    features, rows = _finite(features.reshape(-1, channels, *sides), filters.reshape(groups, n, k), k)
     bordered = np.pad(features, [(border, border) for border in (0, 0, *borders)])
     by_group = bordered.reshape(shape[0], groups, -1, *shape[2:])
     patches: Any = sliding_window_view(by_group, reach, tuple(range(3, 3 + axes)))
@@ -196,18 +205,18 @@ def conv_workload(
         by_image = product.reshape(groups, shape[0], -1, n).transpose(1, 0, 3, 2)
         return by_image.reshape(*batch, groups * n, *pixels[1:])
 
-    lowered, windows = im2col(bordered, groups, filters.shape[2:], strides, dilations)
+    lowered, windows = im2col(_float32(bordered), groups, filters.shape[2:], strides, dilations)
     return Workload(
         groups,
         m,
         k,
         n,
         lowered,
-        encode(rows),
+        encode(_float32(rows)),
         dense_rows=dense_rows,
         dense_b=rows.swapaxes(1, 2),
         arrange=arrange,
         a_elements=features.size,
-        a_bytes=features.size // 8 + int(np.count_nonzero(features)) * VALUE_BYTES,
+        a_bytes=features.size // 8 + int(np.count_nonzero(_float32(features))) * VALUE_BYTES,
         windows=windows,
     )
