@@ -19,16 +19,17 @@ SHAPES = {
     "attention values": ((32, 512, 512), (32, 512, 64), False),
     "K = 256,000": ((32, 256_000), (256_000, 64), False),
 }
+WEIGHT_DEVICES = (*DEVICES, "a100:dtype=bf16", "mi300x:dtype=bf16", "h100:dtype=fp16", "h100:dtype=e4m3")
 UNPREPARED = {
     "float32": lambda w: w,
-    "float32, transposed": lambda w: w.T,
-    "bf16, transposed": lambda w: w.astype(ml_dtypes.bfloat16).T,
+    "float32 .T": lambda w: w.T,
+    "bf16 .T": lambda w: w.astype(ml_dtypes.bfloat16).T,
 }
 
 
 def weights(options, normal):
     row, w = normal((1, 4096)), normal((4096, 4096))
-    for device, (form, make) in product((*DEVICES, "h100:dtype=fp16", "h100:dtype=e4m3"), UNPREPARED.items()):
+    for device, (form, make) in product(WEIGHT_DEVICES, UNPREPARED.items()):
         if options.only in (name := f"{device}, one row, unprepared {form}"):
             run = partial(tw.matmul, row, make(w), device=device, threads=options.threads)
             report(name, ratio(run, partial(np.matmul, row, w), options.repeats), 8)

@@ -46,7 +46,7 @@ def test_threads_and_chunking_change_nothing(device, monkeypatch):
     whole = tw.matmul(a, b, c, device, threads=1)
     assert_same_bits(tw.matmul(a[1], b[1, :, 7], c[7], device), whole[1, :, 7])
     assert_same_bits(tw.matmul(a[2, 5], b[2], c, device), whole[2, 5])
-    for name in ("PIECE", "SWEEP", "FRESH", "BAND", "LEAST_WORK", "MOST_WORK"):
+    for name in ("PIECE", "SWEEP", "FRESH", "FRESH_BY_ROWS", "BAND", "LEAST_WORK", "MOST_WORK"):
         monkeypatch.setattr(tiling, name, 1)
     assert_same_bits(tw.matmul(a, b, c, device, threads=3), whole)
 

@@ -10,7 +10,7 @@ import tiletwin as tw
 from tiletwin._formats.catalogue import BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32
 from tiletwin._ops.matmul import tiling
 from tiletwin._simd import LaneKernel
-from tiletwin._units.layout.codes import code_type, decoded, encoded
+from tiletwin._units.layout.codes import code_type, decoded, encoded, nearest_code
 
 from support import FLAVOURS, assert_same_bits, awkward
 
@@ -38,6 +38,11 @@ class RoundTrip(Decode):
         return decoded(encoded(x, self.fmt), self.fmt)
 
 
+class Nearest(Decode):
+    def compute(self, x):
+        return nearest_code(x, self.fmt)
+
+
 def every_value(fmt):
     codes = np.arange(2 ** ml_dtypes.finfo(fmt.storage).bits).astype(code_type(fmt))
     with np.errstate(invalid="ignore"):
@@ -57,6 +62,15 @@ def test_every_value_survives_as_a_code(fmt):
     assert_same_bits(RoundTrip(fmt).apply(np.float32, values), values)
 
 
+@pytest.mark.parametrize("fmt", [BF16, FP16, E4M3, E5M2])
+def test_the_nearest_code_is_numpys(fmt):
+    """Every exponent and leading fraction, at each format's ties and on both sides of them."""
+    low = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    x = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | low).view(np.float32)
+    with np.errstate(all="ignore"):
+        assert_same_bits(Nearest(fmt).apply(code_type(fmt), x).view(fmt.storage), x.astype(fmt.storage))
+
+
 def by_columns(x):
     return np.ascontiguousarray(x.swapaxes(-1, -2)).swapaxes(-1, -2)
 
@@ -68,12 +82,16 @@ def by_columns(x):
         (H100, BF16),
         ("h100:dtype=e4m3", E4M3),
         ("n150:dtype=bf16", FP16),
+        ("mi300x:dtype=bf16", FP32),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 ("h100:dtype=fp16,saturate=true", BF16),
                 ("a100:dtype=tf32", FP32),
                 ("mi250x:dtype=fp16", FP16),
+                ("mi250x:dtype=fp16", FP32),
+                ("h100:dtype=e5m2", FP32),
+                ("n150:dtype=bf16", FP32),
                 ("mi300x:dtype=e4m3fnuz", E5M2),
                 ("h100:dtype=bf16,k_lanes=2,split_k=2", BF16),
             ]
@@ -126,6 +144,11 @@ def test_block_scales_survive_as_codes(dtype):
         expected, prepared = tw.matmul(a, b, device=device), tw.prepare(b, device)
         assert_same_bits(tw.matmul(a, prepared), expected)
         assert_same_bits(tw.matmul(a[:2], prepared), expected[:2])
+
+
+def test_a_long_transposed_weight():
+    a, w = tw.testing.random((2, 4200), seed=1), tw.testing.random((40, 4200), seed=2)
+    assert_same_bits(tw.matmul(a, tw.prepare(w.T, H100)), tw.matmul(a, w.T.astype(float), device=H100))
 
 
 def bytes_taken(call):

@@ -8,7 +8,7 @@ and conditions inside `emit` therefore unroll and specialise; `Emitter` has the 
 from tiletwin._simd.cache import cached_on_disk
 from tiletwin._simd.emitter import Buffer, Emitter, Pointer, Variable
 from tiletwin._simd.guard import Guard
-from tiletwin._simd.halves import converts_halves, from_halves
+from tiletwin._simd.halves import converts_halves, from_halves, to_halves
 from tiletwin._simd.kernel import CompiledKernel, LaneKernel
 from tiletwin._simd.shuffles import columns, joined, lane_of, look_up, picked
 from tiletwin._simd.values import Index, Value, fma, maximum, minimum, multiply_add, where
@@ -35,5 +35,6 @@ __all__ = [
     "minimum",
     "multiply_add",
     "picked",
+    "to_halves",
     "where",
 ]

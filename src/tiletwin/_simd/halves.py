@@ -1,4 +1,4 @@
-"""The processor's own conversion from IEEE half precision."""
+"""The processor's own conversions from and to IEEE half precision."""
 
 import numpy as np
 from llvmlite import ir
@@ -18,3 +18,10 @@ def from_halves(codes: Value) -> Value:
     single, builder = np.dtype(np.float32), codes.builder
     halves = builder.bitcast(codes.node, ir.VectorType(ir.HalfType(), codes.lanes))
     return Value(builder, builder.fpext(halves, llvm_type(single, codes.lanes)), single)
+
+
+def to_halves(x: Value) -> Value:
+    """16-bit lanes from float32 ones, rounded to nearest even."""
+    word, builder = np.dtype(np.uint16), x.builder
+    halves = builder.fptrunc(x.node, ir.VectorType(ir.HalfType(), x.lanes))
+    return Value(builder, builder.bitcast(halves, llvm_type(word, x.lanes)), word)

@@ -23,6 +23,8 @@ FEW_ROWS = 32
 """Up to this many, reading b takes much of the time, so it stays narrow."""
 FRESH = 2**20
 """Elements of b that a tile packs for itself, and reads back while they are in the cache."""
+FRESH_BY_ROWS = 2**22
+"""The same for a narrow b that lies by rows, which is read quickly only in runs of a whole page."""
 # Multiply-accumulates in a task: enough to hide its overhead, and few enough to stop promptly on Ctrl-C.
 LEAST_WORK = 2**21
 MOST_WORK = 2**28
@@ -48,13 +50,15 @@ def _pieces(batches: int, width: int, depth: int, step: int, size: int, is_along
     return list(product(spans(batches, piece_batches), spans(width, piece_width), spans(depth, piece_depth)))
 
 
-def _packing(engine: Engine, side: Side, operand: Matrices, is_narrow: bool = False) -> tuple[Packed, list[Task]]:
+def _packing(
+    engine: Engine, side: Side, operand: Matrices, is_narrow: bool = False, is_shared: bool = True
+) -> tuple[Packed, list[Task]]:
     values, scales = operand
     batches, width, depth = values.shape[0], values.shape[1 + side], values.shape[2 - side]
     step, expansion = engine.depth_step, engine.expansion
     dtype = engine.narrow_type(operand) if is_narrow else engine.packed_type(side, operand)
     packed = allocate(side, batches, width, _rounded_up(depth, step) * expansion, dtype, traced(values))
-    size = SWEEP if engine.packs_in_one_pass(side, operand) else PIECE
+    size = (SWEEP if is_shared else FRESH_BY_ROWS) if engine.packs_in_one_pass(side, operand) else PIECE
     pieces = _pieces(batches, width, depth, step, size, values.strides[2 - side] == values.itemsize)
     if len(pieces) == 1:
         return packed, [partial(engine.pack, side, operand, packed)]
@@ -73,7 +77,7 @@ def _packing(engine: Engine, side: Side, operand: Matrices, is_narrow: bool = Fa
 
 
 def pack_b(engine: Engine, b: Matrices, threads: int, is_narrow: bool = True) -> Packed:
-    packed, tasks = _packing(engine, 1, b, is_narrow)
+    packed, tasks = _packing(engine, 1, b, is_narrow, is_shared=threads > 1)
     run_all(tasks, threads)
     return packed
 
@@ -84,7 +88,8 @@ def _evenly(length: int, most: int) -> int:
 
 
 @_remembered
-def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int, packs_b: bool, least: int) -> _Cuts:
+def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int, fresh: int, least: int) -> _Cuts:
+    """`fresh` is the most of b that a tile should pack, or 0 if b is packed already."""
     line_work = max(depth, 64) * PANEL  # one row against one panel
     # With few rows a tile's own overhead counts, and all tiles take equally long, so each thread gets fewer.
     share = batches * rows * panels * line_work // (1 if threads == 1 else (4 if rows > 4 else 1) * threads)
@@ -92,8 +97,8 @@ def _tiles(batches: int, rows: int, depth: int, panels: int, threads: int, packs
         share = max(share, min(ceil_div(panels, threads) * batches * rows * line_work, 16 * LEAST_WORK))
     lines = max(min(max(share, least), MOST_WORK) // line_work, 1)
     tile_rows = _evenly(rows, min(TILE_ROWS, max(lines, 8)))
-    if packs_b:
-        lines = min(lines, tile_rows * max(FRESH // line_work, 1))
+    if fresh:
+        lines = min(lines, tile_rows * max(fresh // line_work, 1))
     tile_panels = _evenly(panels, max(lines // tile_rows, 1))
     if tile_panels == panels:
         tile_rows = min(rows, max(tile_rows, min(lines // panels, PIECE // max(depth, 1))))
@@ -134,7 +139,9 @@ def _multiply_tiles(
         run(a.part(batch, rows), right, None if c is None else c[tile], result[tile])
 
     least = LEAST_WORK if traced(result) is None else LEAST_REPLAYED_WORK
-    tiles = _tiles(*a.values.shape, ceil_div(result.shape[2], PANEL), threads, isinstance(b, Matrices), least)
+    is_by_rows = result.shape[1] <= FEW_ROWS and b.values.strides[2] == b.values.itemsize
+    fresh = 0 if isinstance(b, Packed) else FRESH_BY_ROWS if is_by_rows else FRESH
+    tiles = _tiles(*a.values.shape, ceil_div(result.shape[2], PANEL), threads, fresh, least)
     whole = len(tiles) == 1
     run_all([partial(run, a, b, c, result)] if whole else [partial(run_tile, *x) for x in tiles], threads, progress)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tiletwin._formats.catalogue import E4M3, E5M2, FP16, FP32, UE4M3, UE8M0, Format
-from tiletwin._simd import Value, converts_halves, from_halves, minimum, multiply_add, where
+from tiletwin._formats.catalogue import BF16, E4M3, E5M2, FP16, FP32, UE4M3, UE8M0, Format
+from tiletwin._formats.rounding import binade, larger_size, round_significand
+from tiletwin._simd import Value, converts_halves, from_halves, minimum, multiply_add, to_halves, where
 
 HALVES = FP16, E5M2, E4M3
 """The formats that shifts alone turn into fp16."""
@@ -83,3 +84,26 @@ def encoded(x: Value, fmt: Format) -> Value:
     size = minimum((bits - _bias(fmt)) >> (FP32.fraction_bits - fmt.fraction_bits), largest_code(fmt) + 1)
     code = size | ((x.bits >> 31) & sign)
     return where(x.is_nan(), sign - 1 if fmt.has_negative_zero else sign, code).astype(dtype)
+
+
+def nearest_bf16(x: Value) -> Value:
+    """The code for each float32 lane that is not NaN."""
+    return (round_significand(x, BF16.fraction_bits, "nearest").bits >> 16).astype(np.uint16)
+
+
+def nearest_code(x: Value, fmt: Format) -> Value:
+    """`encoded` after a cast to nearest even that does not saturate, in fewer steps. For bf16 and `HALVES`."""
+    dtype, dropped = code_type(fmt), FP32.fraction_bits - fmt.fraction_bits
+    width, if_nan = 8 * dtype.itemsize, where(x.is_nan(), x.bits.like(-1), 0)
+    if fmt == BF16:
+        return ((round_significand(x, fmt.fraction_bits, "nearest").bits | if_nan) >> 16).astype(dtype)
+    if fmt == FP16 and converts_halves():
+        return to_halves(x)
+    size = minimum(abs(x), 2.0 ** (fmt.emax + 1))
+    power = larger_size(binade(size), size.like(2.0**fmt.emin)).bits
+    # The last place of a sum with this number is the format's, so the sum's low bits are the rounded significand.
+    shifter = power + (dropped << FP32.fraction_bits)
+    significand = (size + shifter.view(np.float32)).bits - shifter
+    code = minimum(significand + ((power - size.like(2.0**fmt.emin).bits) >> dropped), largest_code(fmt) + 1)
+    code |= (x.bits >> 31) << (width - 1)
+    return (code | if_nan if fmt.has_infinity else code).astype(dtype)

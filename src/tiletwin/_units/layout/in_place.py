@@ -1,5 +1,7 @@
 """A weight that is multiplied where it lies: each column's codes in one run, as PyTorch and GGUF keep them."""
 
+from typing import Any
+
 import numpy as np
 
 from tiletwin._arrays import Array
@@ -29,17 +31,27 @@ def panel_rows(program: Emitter, b: Buffer, batch: Value, panel: Value, k: Value
     first, size = b.at(batch, panel, k), b.start.dtype.itemsize
     if size >= 4:
         return first
-    run = _RUN_BYTES // size
-    side = run // 2
+    run = run_of(first.dtype)
     copy, is_turned = program.scratch(first.dtype, most * PANEL), ~b.byte_strides[3].equals(size)
-    with program.when(is_turned), program.loop(0, PANEL, side) as left, program.loop(0, count, run) as top:
-        starts = [b.at(batch, panel, k, left + lane) + top for lane in range(side)]
+    with program.when(is_turned), program.loop(0, PANEL, run // 2) as left, program.loop(0, count, run) as top:
+        starts = [b.at(batch, panel, k, left + lane) + top for lane in range(run // 2)]
         for start in starts:
             (start + _BYTES_AHEAD // size).prefetch(1)
-        for row, x in enumerate(_transposed([start.load(run) for start in starts])):
-            for half in (0, side):
-                (copy + (top + half + row) * PANEL + left).store(picked(x, x, range(half, half + side)))
+        store_turned([start.load(run) for start in starts], copy + top * PANEL + left)
     return copy.or_else(is_turned, first)
+
+
+def run_of(codes: np.dtype[Any]) -> int:
+    """How many codes of a column are turned at once."""
+    return _RUN_BYTES // codes.itemsize
+
+
+def store_turned(lines: list[Value], corner: Pointer) -> None:
+    """Write runs of neighbouring columns, half as many as a run is long, into a panel's rows."""
+    side = len(lines)
+    for row, x in enumerate(_transposed(lines)):
+        for half in (0, side):
+            (corner + (half + row) * PANEL).store(picked(x, x, range(half, half + side)))
 
 
 def _transposed(lines: list[Value]) -> list[Value]:

@@ -9,6 +9,7 @@ from tiletwin._arrays import Array
 from tiletwin._formats.catalogue import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, Format
 from tiletwin._simd import Buffer, CompiledKernel, Emitter, Pointer, Value, columns, minimum, where
 from tiletwin._units.layout.codes import code_type
+from tiletwin._units.layout.in_place import run_of, store_turned
 from tiletwin._units.panels import PANEL, Packed, Side
 
 SOURCES = {fmt.storage: fmt for fmt in (FP32, BF16, FP16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)}
@@ -16,9 +17,11 @@ SOURCES = {fmt.storage: fmt for fmt in (FP32, BF16, FP16, E4M3, E5M2, E4M3FNUZ, 
 _CODE_TYPES = {dtype: code_type(fmt) for dtype, fmt in SOURCES.items()}
 _LINE_BYTES = 64
 _LINE_WORDS = _LINE_BYTES // 4
-_ROWS_TOGETHER = 8
+_ROWS_TOGETHER = 4
 """Rows of b that are read side by side, so that each panel is written in runs."""
 _LINES_AHEAD = 3
+_TURNED_ROWS = 4096
+"""So much of a panel stays in the cache while it is filled, a few columns at a time."""
 
 _Put = Callable[[Value, Value, Value], None]
 
@@ -50,7 +53,7 @@ class Packer(CompiledKernel):
     is_turned: bool
     """Whether the source's neighbours in memory lie along its middle axis, as those of a transposed matrix do."""
 
-    def convert(self, codes: Value) -> list[Value]:
+    def convert(self, program: Emitter, codes: Value) -> list[Value]:
         """The packed values for these codes of the source, and then their exponents if the unit reads any."""
         raise NotImplementedError
 
@@ -68,14 +71,45 @@ class Packer(CompiledKernel):
         with program.loop(0, shape[0]) as batch:
 
             def put(row: Value, column: Value, codes: Value) -> None:
-                for target, x in zip(targets, self.convert(codes), strict=False):
+                for target, x in zip(targets, self.convert(program, codes), strict=False):
                     if self.side:
                         (target.at(batch, column // PANEL) + row * PANEL).store(x)
                     else:
                         _store(program, target.at(batch, row) + column, width - column, x)
 
             matrix = Buffer(source.at(batch), source.shape[1:], source.byte_strides[1:])
-            (self._read_turned if self.is_turned else self._read_straight)(program, matrix, height, width, put)
+            if not self.is_turned:
+                self._read_straight(program, matrix, height, width, put)
+            elif self.side and targets[0].start.dtype.itemsize < 4:
+                self._narrow_and_turn(
+                    program, matrix, Buffer(targets[0].at(batch), shape[1:], targets[0].byte_strides[1:])
+                )
+            else:
+                self._read_turned(program, matrix, height, width, put)
+
+    def _narrow_and_turn(self, program: Emitter, matrix: Buffer, target: Buffer) -> None:
+        """Codes are turned in fewer steps than their sources would be."""
+        (panels, height, _), dtype = target.shape, target.start.dtype
+        run = run_of(dtype)
+        spare, edge = program.scratch(dtype, run * PANEL), program.scratch(matrix.start.dtype, run * run // 2)
+        with (
+            program.loop(0, panels) as panel,
+            program.loop(0, height, _TURNED_ROWS) as first,
+            program.loop(0, PANEL, run // 2) as left,
+            program.loop(first, minimum(first + _TURNED_ROWS, height), run) as top,
+        ):
+            column = panel * PANEL + left
+            is_inside = (column + run // 2 <= matrix.shape[1]) & (top + run <= matrix.shape[0])
+            with program.when(~is_inside, likely=False), program.loop(0, run // 2) as lane:
+                count = where(column + lane < matrix.shape[1], matrix.shape[0] - top, 0)
+                (edge + lane * run).store(_load(program, matrix.at(0, column + lane) + top, count, run))
+            start = (matrix.at(0, column) + top).or_else(is_inside, edge)
+            step = where(is_inside, matrix.byte_strides[1] // edge.dtype.itemsize, run)
+            lines = [self.convert(program, (start + step * i).load(run))[0] for i in range(run // 2)]
+            rows, is_whole = target.at(panel) + top * PANEL + left, top + run <= height
+            store_turned(lines, rows.or_else(is_whole, spare))
+            with program.when(~is_whole, likely=False), program.loop(0, height - top) as row:
+                (rows + row * PANEL).store((spare + row * PANEL).load(run // 2))
 
     def _read_straight(self, program: Emitter, matrix: Buffer, height: Value, width: Value, put: _Put) -> None:
         together = _ROWS_TOGETHER if self.side else 1

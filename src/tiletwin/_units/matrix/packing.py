@@ -9,9 +9,9 @@ import numpy as np
 from tiletwin._arrays import Array
 from tiletwin._formats.blocks import spread
 from tiletwin._formats.cast import cast, cast_lanes, changes_nothing
-from tiletwin._formats.catalogue import FP32, Format, Rounding
-from tiletwin._simd import LaneKernel, Value, where
-from tiletwin._units.layout.codes import code_type, decoded, encoded
+from tiletwin._formats.catalogue import BF16, FP32, Format, Rounding
+from tiletwin._simd import Emitter, LaneKernel, Value, where
+from tiletwin._units.layout.codes import HALVES, code_type, decoded, encoded, nearest_code
 from tiletwin._units.layout.in_place import as_panels
 from tiletwin._units.layout.packer import SOURCES, Packer
 from tiletwin._units.matrix.reading import Reading, exponent_of, scaled_exponent
@@ -26,10 +26,12 @@ class _OperandPacker(Packer):
     cast: tuple[Rounding, bool] | None = None
     """The input cast's rounding and whether it saturates, unless it has been done."""
 
-    def convert(self, codes: Value) -> list[Value]:
+    def convert(self, program: Emitter, codes: Value) -> list[Value]:
         fmt, flushes, flush_is_signed, emin, *_ = self.reading
         x = decoded(codes, self.source)
         if self.cast and not changes_nothing(self.source, fmt, self.cast[1]):
+            if self.makes_codes and self.cast == ("nearest", False) and fmt in (BF16, *HALVES):
+                return [self._flushed(nearest_code(x, fmt))]
             x = cast_lanes(x, fmt, *self.cast)
         elif self.makes_codes and self.source == fmt and not flushes:
             return [codes]
@@ -41,6 +43,14 @@ class _OperandPacker(Packer):
             return [x]
         exponent = exponent_of(x, emin)
         return [x, exponent if self.side else doubled(exponent)]
+
+    def _flushed(self, codes: Value) -> Value:
+        fmt, flushes, flush_is_signed, *_ = self.reading
+        if not flushes:
+            return codes
+        sign = 1 << (8 * codes.dtype.itemsize - 1)
+        is_tiny = (codes & (sign - (1 << fmt.fraction_bits))).equals(0)
+        return where(is_tiny, codes & (sign if flush_is_signed else 0), codes)
 
 
 @dataclass(frozen=True)
