@@ -1,9 +1,11 @@
 """ATen's matrix products. As in the vendors' libraries, scales and biases follow the whole sum."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 
-from tiletwin._errors import DeviceError
+from tiletwin._errors import DeviceError, InputError
 from tiletwin._models import functions
 from tiletwin._units.ieee.lanes import fused_multiply_add
 from tiletwin.torch._unit import RejectedError, Tensor, TensorSite, array, tensor
@@ -50,6 +52,39 @@ def addmm_activation(
         return sums.relu()
     unit.arithmetic.mark_approximate("the gelu in a library's epilogue is not modelled")
     return tensor(functions.apply(unit.arithmetic, "gelu" if unit.is_native else "gelu_erf", array(sums)))
+
+
+def _groups(offsets: Tensor, length: int) -> list[slice]:
+    """Offsets without data are taken to be even."""
+    count = len(offsets)
+    ends = [length * (i + 1) // count for i in range(count)] if offsets.is_meta else offsets.tolist()
+    if any(not start <= end <= length for start, end in pairwise([0, *ends])):
+        raise InputError(f"_grouped_mm's offsets must rise from 0 to at most {length}, but are {ends}.")
+    return [slice(*pair) for pair in pairwise([0, *ends])]
+
+
+def grouped_mm(
+    unit: TensorSite, a: Tensor, b: Tensor, offs: Tensor = None, bias: Tensor = None, out_dtype: object = None
+) -> Tensor:
+    """One product for each group of a's rows, of b's columns or of K. The rest is 0, and on a card garbage."""
+    card = unit.arithmetic.device._card
+    if unit.is_native and a.dtype == torch.bfloat16 and card and not card.gfx and card.capability[0] in (9, 10):
+        unit = unit.on(unit.arithmetic.given(split_k=1))  # CUTLASS's grouped kernel, where other cards loop over cuBLAS
+    if offs is None:
+        return unit.matmul(a, b)
+    is_along_k = a.ndim == b.ndim
+    shape = (len(offs),) * is_along_k + (a.shape[-2], b.shape[-1])
+    result = torch.zeros(shape, device=a.device, dtype=torch.float32)
+    for number, part in enumerate(_groups(offs, len(b) if is_along_k else len(a) if a.ndim == 2 else b.shape[1])):
+        if part.start == part.stop:
+            continue
+        if is_along_k:
+            result[number] = unit.matmul(a[:, part], b[part])
+        elif a.ndim == 2:
+            result[part] = unit.matmul(a[part], b[number])
+        else:
+            result[:, part] = unit.matmul(a[number], b[:, part])
+    return result
 
 
 def int_mm(unit: TensorSite, a: Tensor, b: Tensor) -> Tensor:

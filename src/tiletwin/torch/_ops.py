@@ -19,6 +19,7 @@ MATRIX_OPS: dict[str, Op] = {
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _matmuls.addmm),
     "addbmm": _matmuls.addbmm,
     "_addmm_activation": _matmuls.addmm_activation,
+    "_grouped_mm": _matmuls.grouped_mm,
     "_int_mm": _matmuls.int_mm,
     "_weight_int8pack_mm": _matmuls.int8_weight_mm,
     "_scaled_mm": _scaled_mm.first_form,
@@ -47,7 +48,7 @@ NATIVE_OPS = LIBRARY_OPS | _library.NATIVE_OPS
 
 CALLS_PRODUCTS = frozenset(
     (
-        *("_euclidean_dist", "_cdist_forward", "affine_grid_generator", "conv_tbc", "_trilinear", "_grouped_mm"),
+        *("_euclidean_dist", "_cdist_forward", "affine_grid_generator", "conv_tbc", "_trilinear"),
         *("_foreach_mm", "linalg_matrix_exp", "linalg_pinv", "linear"),
         *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
     )

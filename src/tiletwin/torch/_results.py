@@ -35,8 +35,19 @@ def _blank(x: Any) -> Any:
     return x.value if isinstance(x, _Constant) else list(map(_blank, x))
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor = None, bias: Tensor = None, out_dtype: object = None) -> Tensor:
+    """The real op also takes fp16 and fp32, but its meta kernel only bf16. Strides keep their bytes, for its checks."""
+    dtype = a.dtype
+    if dtype == b.dtype and dtype in (torch.float16, torch.float32) and out_dtype in (None, dtype):
+        strides = ([step if step == 1 else step * dtype.itemsize // 2 for step in x.stride()] for x in (a, b))
+        a, b = (x.new_empty_strided(x.shape, next(strides), dtype=torch.bfloat16) for x in (a, b))
+        out_dtype = None
+    return torch._grouped_mm(a, b, offs, bias, out_dtype).to(dtype)
+
+
 @functools.lru_cache(maxsize=4096)
 def _on_blanks(func: Any, args: Any, keys: tuple[str, ...], values: Any) -> Any:
+    func = _grouped_mm if func is torch.ops.aten._grouped_mm.default else func
     return func(*_blank(args), **dict(zip(keys, _blank(values), strict=True)))
 
 
