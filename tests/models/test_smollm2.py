@@ -66,7 +66,11 @@ def test_it_answers_with_every_layer_on_wormhole(converted, cli):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"model_type": "gpt2"}, "Only the llama architecture"), ({"model_type": "llama"}, "holds no model"), (7, "Only")],
+    [
+        ({"model_type": "gpt2"}, "Only the architectures llama"),
+        ({"model_type": "llama"}, "holds no model"),
+        (7, "Only"),
+    ],
 )
 def test_folders_that_are_not_converted(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(config))

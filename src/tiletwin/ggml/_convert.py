@@ -1,9 +1,10 @@
-"""Finds a model's GGUF file, and converts a llama model in Hugging Face's layout once."""
+"""Finds a model's GGUF file, and converts a model in Hugging Face's layout once."""
 
 import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from tiletwin.ggml._tokenizer import add_tokenizer
 _VERSION = 2
 """Of the conversion. It is part of a cached file's name."""
 _FILES = ["*.json", "*.jinja", "tokenizer.model", "model*.safetensors"]
+_ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+"""Hugging Face's names, and GGUF's."""
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\..*)")
 _OTHERWISE = "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass the GGUF file."
 
 
@@ -60,11 +64,27 @@ def _read_json(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error}") from None
 
 
+def _unsupported(config: dict[str, Any]) -> Iterator[str]:
+    kind = config["model_type"]
+    if kind != "llama" and config.get("use_sliding_window"):
+        yield "a sliding window"
+    if kind.startswith("qwen3") and config.get("attention_bias"):
+        yield "biases in attention"
+    if kind == "qwen3_moe":
+        if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
+            yield "dense layers among its experts"
+        if not config.get("norm_topk_prob"):
+            yield "norm_topk_prob off"
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     config = _read_json(folder / "config.json")
     kind = config.get("model_type") if isinstance(config, dict) else None
-    if kind != "llama" or config.get("hidden_act", "silu") != "silu":
-        raise NotModelledError(f"Only the llama architecture with SiLU is converted, not {kind}. {_OTHERWISE}")
+    if str(kind) not in _ARCHITECTURES or config.get("hidden_act", "silu") != "silu":
+        known = ", ".join(_ARCHITECTURES)
+        raise NotModelledError(f"Only the architectures {known} with SiLU are converted, not {kind}. {_OTHERWISE}")
+    for feature in _unsupported(config):
+        raise NotModelledError(f"A {kind} model with {feature} is not converted: llama.cpp would compute another.")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type", "default")) != "default" or config.get("quantization_config"):
         raise NotModelledError(f"A model with scaled RoPE or quantised weights is not converted. {_OTHERWISE}")
@@ -83,16 +103,17 @@ def _converted(folder: Path) -> Path:
         raise InputError(f"{folder} holds no model*.safetensors. {_OTHERWISE}")
     gguf = import_extra("gguf", "ggml", "Converting a model")
     try:
-        writer = gguf.GGUFWriter(None, "llama")
+        architecture = _ARCHITECTURES[config["model_type"]]
+        writer = gguf.GGUFWriter(None, architecture)
         _add_shape(writer, config)
         _add_tokenizer(writer, folder, config["vocab_size"])
         gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-        for path in weights:
-            with safetensors.safe_open(path, "numpy") as tensors:
-                for key in tensors.keys():  # noqa: SIM118  (it is no dict)
-                    if name := names.get_name(key, try_suffixes=(".weight", ".bias")):
-                        writer.add_tensor(name, _as_ggml(name, tensors.get_tensor(key), config))
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
+        for key, values in _tensors(weights):
+            if name := names.get_name(key, try_suffixes=(".weight", ".bias")):
+                writer.add_tensor(name, _as_ggml(name, values, config))
+            elif ".layers." in key and not key.endswith("inv_freq"):
+                raise NotModelledError(f"{folder} has a tensor {key} that {architecture} does not use. {_OTHERWISE}")
         cache.mkdir(parents=True, exist_ok=True)
     except TiletwinError:
         raise
@@ -104,6 +125,21 @@ def _converted(folder: Path) -> Path:
         writer.write_tensors_to_file()
         writer.close()
     return target
+
+
+def _tensors(paths: list[Path]) -> Iterator[tuple[str, Array]]:
+    """Experts are stacked, and may lie in several files."""
+    experts: dict[str, dict[int, Array]] = {}
+    for path in paths:
+        with safetensors.safe_open(path, "numpy") as tensors:
+            for key in tensors.keys():  # noqa: SIM118  (it is no dict)
+                if expert := _EXPERT.fullmatch(key):
+                    experts.setdefault(expert[1] + expert[3], {})[int(expert[2])] = tensors.get_tensor(key)
+                else:
+                    yield key, tensors.get_tensor(key)
+    for key in list(experts):
+        stack = experts.pop(key)
+        yield key, np.stack([stack[number] for number in range(len(stack))])
 
 
 def _head_size(config: dict[str, Any]) -> int:
@@ -121,6 +157,10 @@ def _add_shape(writer: Any, config: dict[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
         add(_head_size(config))
+    if config["model_type"] == "qwen3_moe":
+        writer.add_expert_count(config.get("num_experts") or config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
 
 
 def _add_tokenizer(writer: Any, folder: Path, size: int) -> None:
@@ -133,6 +173,8 @@ def _add_tokenizer(writer: Any, folder: Path, size: int) -> None:
 
 
 def _as_ggml(name: str, values: Array, config: dict[str, Any]) -> Array:
-    if ".attn_q." in name or ".attn_k." in name:  # Hugging Face rotates a head's two halves, and GGML neighbours
+    # Hugging Face rotates a head's two halves. So does llama.cpp for Qwen, but for llama it rotates neighbours.
+    if config["model_type"] == "llama" and (".attn_q." in name or ".attn_k." in name):
         values = values.reshape(-1, 2, _head_size(config) // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-    return values.astype(np.float32).astype(np.float16 if values.ndim > 1 else np.float32)
+    is_narrowed = values.ndim > 1 and ".ffn_gate_inp." not in name  # llama.cpp's converter keeps a router in F32
+    return values.astype(np.float32).astype(np.float16 if is_narrowed else np.float32)

@@ -62,7 +62,7 @@ class Generation(Record):
 
 
 class Model:
-    """A GGUF file, or a llama model from Hugging Face or a folder, in llama.cpp on an emulated device.
+    """A GGUF file, or a llama or Qwen model from Hugging Face or a folder, in llama.cpp on an emulated device.
 
     `layers` puts only the last so many blocks, and the output, on the device. `context` is the most tokens that
     prompt and answer may take together. `flash_attention` turns on what is llama.cpp's own default.

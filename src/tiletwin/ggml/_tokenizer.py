@@ -10,7 +10,11 @@ from tiletwin._errors import InputError, NotModelledError
 from tiletwin._extras import import_extra
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-_LLAMA3_SPLIT = r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+_SPLITS = {
+    "llama-bpe": r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|",
+    "qwen2": r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|",
+}
+"""llama.cpp's names for patterns, each with the part that tells it from the others."""
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _NEVER_MERGED = -1e30
 _SAMPLE = "It  was the \N{LATIN SMALL LIGATURE FI}rst\nline."
@@ -33,8 +37,8 @@ def _byte_level_splitting(tokenizer: dict[str, Any]) -> str:
     splits = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}.get(tuple(kinds))
     if splits and not (steps[-1].get("use_regex", True) and steps[0].get("individual_digits", True)):
         splits = None
-    if kinds == ["Split", "ByteLevel"] and _LLAMA3_SPLIT in steps[0]["pattern"].get("Regex", ""):
-        splits = "llama-bpe"
+    if kinds == ["Split", "ByteLevel"]:
+        splits = next((name for name, part in _SPLITS.items() if part in steps[0]["pattern"].get("Regex", "")), None)
     if model != "BPE" or splits is None:
         raise NotModelledError(f"A {model} tokenizer that splits by {kinds} is not converted.")
     if steps[-1].get("add_prefix_space"):
