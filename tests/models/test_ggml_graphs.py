@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from models import random_models
 
 import tiletwin as tw
 
@@ -55,6 +56,7 @@ def test_a_quantised_cache(files, device, cache):
     error, report = error_and_report(files["F32"], device, **options)
     assert error < (0.04 if "q4" in cache else 0.01)
     assert (report.ops["device"]["SET_ROWS"], *report.ops["cpu"]) == (8, "GET_ROWS")
+    assert ("SET_ROWS" in report.approximate) == ("q" in cache)
 
 
 @pytest.mark.parametrize(("cache", "message"), [("q8_0", "only with flash attention"), ("q4_k", "q4_0")])
@@ -78,3 +80,15 @@ def test_the_report_says_whether_the_model_fits(files, cli, tmp_path):
         assert (memory["card_bytes"], memory["fits"]) == (size, fits)
         assert memory["needed_bytes"] > files["F32"].stat().st_size
     assert "DOES NOT FIT" in cli("generate", files["F32"], "-d", "small.toml", "-n", 1).out
+
+
+def test_a_model_with_rejected_weights_is_not_said_to_fit(llama_prefix, cli, tmp_path):
+    path = random_models.llama(tmp_path / "ternary.gguf", "TQ2_0", blocks=1, width=256, hidden=256)
+    assert cli("generate", path, "-d", "rtx4090", "-n", 0, "--json").json["memory"]["fits"] is None
+    assert "may not fit" in cli("generate", path, "-d", "rtx4090", "-n", 0).out
+
+
+def test_a_cache_whose_blocks_are_longer_than_a_head(llama_prefix, tmp_path):
+    path = random_models.llama(tmp_path / "narrow.gguf", blocks=1, heads=8)
+    with pytest.raises(tw.InputError, match="block size"):
+        tw.ggml.Model(path, "h100", cache_type="q8_0", flash_attention=True)

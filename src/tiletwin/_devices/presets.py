@@ -1,6 +1,7 @@
 """A preset: the choices that one release of a library makes for a call."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class Preset:
 
 
 def preset_names(family: str) -> list[str]:
-    return [name.replace("_", "-") for name in names_in(f"tiletwin._families.{family}.presets")]
+    return [name.replace("_cpp", ".cpp").replace("_", "-") for name in names_in(f"tiletwin._families.{family}.presets")]
 
 
 def preset_setting(family: str) -> tuple[Callable[[object], str], str]:
@@ -46,5 +47,5 @@ def preset_setting(family: str) -> tuple[Callable[[object], str], str]:
 
 @functools.cache
 def find_preset(family: str, name: str) -> Preset:
-    found: Preset = family_part(family, f"presets.{name.replace('-', '_')}").PRESET
+    found: Preset = family_part(family, f"presets.{re.sub('[-.]', '_', name)}").PRESET
     return found

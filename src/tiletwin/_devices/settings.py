@@ -60,7 +60,7 @@ def one_of(*choices: str) -> Callable[[object], str]:
     by_spelling = {choice.lower(): choice for choice in choices}
 
     def read(value: object) -> str:
-        found = by_spelling.get(word(value).rpartition(".")[2])
+        found = by_spelling.get(word(value)) or by_spelling.get(word(value).rpartition(".")[2])
         if found is None:
             raise DeviceError(unknown("value", value, choices))
         return found

@@ -1,5 +1,6 @@
 """What a model's run reports."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -50,13 +51,17 @@ class MemoryUse(Record):
     """Weights, cache and working buffers, in the framework's own formats. The driver's own memory is not counted."""
     card_bytes: int | None
     fits: bool | None
+    """None if the card's memory is not known, or if it might not fit with the weights that the device rejected."""
 
     def _worded(self) -> str:
         needed = f"{self.needed_bytes / 2**30:,.2f} GiB needed"
         if self.card_bytes is None:
             return f"{needed}; the card's memory is not known"
+        card = f"the card's {self.card_bytes / 2**30:,.4g} GiB"
+        if self.fits is None:
+            return f"{needed} of {card}, without the weights that were rejected, so it may not fit"
         verdict = "fits" if self.fits else "DOES NOT FIT"
-        return f"{needed}, which {verdict} in the card's {self.card_bytes / 2**30:,.4g} GiB"
+        return f"{needed}, which {verdict} in {card}"
 
 
 @dataclass(frozen=True)
@@ -118,12 +123,12 @@ class RunReport(Record):
 
 
 def predict_time(matmuls: Mapping[MatmulKind, int]) -> MatmulTime:
-    calls, seconds, outside = sum(matmuls.values()), 0.0, 0
+    calls, seconds, outside = sum(matmuls.values()), [], 0
     for (device, batch, m, k, n), count in matmuls.items():
         try:
             cost = estimate("matmul", batch=batch, m=m, k=k, n=n, device=device)
         except TiletwinError as error:
             return MatmulTime(None, calls, 0, str(error))
-        seconds += count * cost.seconds
+        seconds.append(count * cost.seconds)
         outside += count * bool(cost.outside)
-    return MatmulTime(seconds, calls, outside, None)
+    return MatmulTime(math.fsum(seconds), calls, outside, None)  # a replay counts in another order

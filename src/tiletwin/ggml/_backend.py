@@ -14,13 +14,14 @@ from tiletwin._arrays import Array
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.report import MemoryUse, RunReport
 from tiletwin._timing.families import memory_of
+from tiletwin.ggml._cuda.product import check_preset
 from tiletwin.ggml._graph import GraphPlan, keeps_bf16
 from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._mapping import find_in_file
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows, Store
 from tiletwin.ggml._ops import refusal
 from tiletwin.ggml._replaying import Recordings
-from tiletwin.ggml._tensors import VIEWS, Node
+from tiletwin.ggml._tensors import PRODUCTS, TILE_FORMATS, VIEWS, Node
 
 _GPU, _FAILED = 1, -1
 _MMAP_SUPPORT = 4
@@ -66,6 +67,7 @@ class Backend:
         self.name = f"TILETWIN{number or ''}"
         """The device's name in llama.cpp."""
         self._library, self._ledger = library, ledger
+        check_preset(ledger.device)
         self._is_bf16 = keeps_bf16(ledger)
         self._buffers: dict[int, DeviceBuffer] = {}
         self._bases = itertools.count(_MEMORY, _MEMORY)
@@ -76,6 +78,7 @@ class Backend:
         self._is_registered = False
         self._first_block = 0
         self._capacity = memory_of(ledger.device)
+        self._has_rejected_weights = False
         self._build()
 
     def report(self) -> RunReport:
@@ -197,7 +200,8 @@ class Backend:
         handle: int = self._new_buffer(self._buffer_type, self._interface, 0, size)
         self._buffers[handle] = DeviceBuffer(next(self._bases), size)
         peak = max(self._allocated(), self._ledger.memory.needed_bytes if self._ledger.memory else 0)
-        self._ledger.memory = MemoryUse(peak, self._capacity, peak <= self._capacity if self._capacity else None)
+        fits = peak <= self._capacity if self._capacity else None
+        self._ledger.memory = MemoryUse(peak, self._capacity, None if fits and self._has_rejected_weights else fits)
         return handle
 
     def _free(self, handle: int) -> None:
@@ -247,6 +251,7 @@ class Backend:
             return False  # or the scheduler would move the ops that follow the CPU's last weight to the device
         if reason := self._refusal(node):
             self._ledger.rejected[node.op].add(reason)
+            self._has_rejected_weights |= node.op in PRODUCTS and node.source(0).type.name not in TILE_FORMATS
         return reason is None
 
     def _compute(self, _: int, graph: int) -> int:

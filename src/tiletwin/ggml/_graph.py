@@ -15,16 +15,16 @@ from tiletwin._formats.tile_formats import TILE
 from tiletwin._models.arithmetic import Arithmetic, is_bf16
 from tiletwin._models.ledger import Ledger
 from tiletwin._ops.family import family_of
+from tiletwin.ggml._cuda.product import CudaProduct, fusions, uses_cuda_kernels, without_cuda_kernels
 from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Picked, Rows, Store
 from tiletwin.ggml._ops import COPIES, OPS, ROW_OPS
 from tiletwin.ggml._products import held_operand, transposed
 from tiletwin.ggml._replaying import GraphReplay, GraphStep, Place, Recordings
-from tiletwin.ggml._tensors import FLOATS, TILE_FORMATS, VIEWS, Node, View, layer_of
+from tiletwin.ggml._tensors import FLOATS, PRODUCTS, TILE_FORMATS, VIEWS, Node, View, layer_of
 from tiletwin.ggml._tiled import tiled_size
 
 _TensorBytes = ctypes.c_char * ctypes.sizeof(TensorStruct)
-_PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _MOST_REPLAYED = 2**19
 """Values in a result. Python's share of a larger op is slight, and Ctrl-C could not stop its replay."""
 _MOST_REPLAYED_ROWS = 32
@@ -37,6 +37,7 @@ _Reader = Callable[[Store], Any]
 @functools.lru_cache(maxsize=1024)
 def with_formats(device: Device, type_name: str = "F32", is_weight: bool = False) -> Device:
     """Fill in the formats that the device leaves open, for an op whose first source has this GGML type."""
+    device = without_cuda_kernels(device)
     own = format_of(np.dtype(FLOATS.get(type_name, np.float16)))
     return family_of(device).hosting.for_stored(device, own, TILE_FORMATS.get(type_name, "bf16"), is_weight)
 
@@ -59,6 +60,12 @@ def _keeps_tiles(view: View, shape: tuple[int, ...]) -> bool:
     return view.shape[3] == columns and rows % TILE == view.shape[2] % TILE == view.offset % (TILE * columns) == 0
 
 
+def _write(unit: Arithmetic, target: Store, view: View, values: Array, rows: Picked | None = None) -> None:
+    if target.type.block > 1:
+        unit.mark_approximate("it quantises with GGML's code for the CPU, and a card's kernel may round otherwise")
+    target.write(view, values, rows)
+
+
 def _reader(node: Node) -> _Reader:
     view = node.view
 
@@ -79,9 +86,13 @@ def _right_operand(unit: Arithmetic, node: Node, consumer: Node) -> _Reader:
     return lambda store: held_operand(unit, store, view)
 
 
-def _set_rows(node: Node, values: Node, indices: Node) -> Callable[..., None]:
+def _set_rows(unit: Arithmetic, node: Node, values: Node, indices: Node) -> Callable[..., None]:
     view, outer, read_values, read_indices = node.view, node.shape[:2], _reader(values), _reader(indices)
-    return lambda target, values, indices: target.write(view, read_values(values), Picked(read_indices(indices), outer))
+
+    def run(target: Store, values: Store, indices: Store) -> None:
+        _write(unit, target, view, read_values(values), Picked(read_indices(indices), outer))
+
+    return run
 
 
 def _get_rows(unit: Arithmetic, node: Node, table: Node, indices: Node) -> Callable[..., None]:
@@ -95,10 +106,14 @@ def _get_rows(unit: Arithmetic, node: Node, table: Node, indices: Node) -> Calla
     return run
 
 
-def _computing(unit: Arithmetic, node: Node, sources: list[Node | None]) -> Callable[..., None]:
+def _computing(
+    unit: Arithmetic, node: Node, sources: list[Node | None], cuda: CudaProduct | None
+) -> Callable[..., None]:
     view, shape, op = node.view, node.shape, OPS[node.op]
     readers = [source and _reader(source) for source in sources]
-    if node.op in _PRODUCTS:
+    if cuda:
+        op, readers[0] = (lambda unit, node, *operands: cuda(*operands)), lambda store: store
+    elif node.op in PRODUCTS:
         readers[0] = _right_operand(unit, node.source(0), node)
 
     def run(target: Store, *stores: Store) -> None:
@@ -107,7 +122,7 @@ def _computing(unit: Arithmetic, node: Node, sources: list[Node | None]) -> Call
         result = op(unit, node, *operands).reshape(shape)
         if watcher := unit.ledger.watcher:
             watcher.saw(unit.site, operands, result)
-        target.write(view, result)
+        _write(unit, target, view, result)
 
     return run
 
@@ -117,14 +132,14 @@ def _size(node: Node) -> int:
     return (node.source(0) if node.op == "SET_ROWS" else node).size
 
 
-def _description(unit: Arithmetic, node: Node, sources: list[Node | None]) -> Hashable | None:
+def _description(unit: Arithmetic, node: Node, sources: list[Node | None], cuda: CudaProduct | None) -> Hashable | None:
     tensors = [node, *filter(None, sources)]
     # The forms of a quantised cache are kept between calls, so they must hold real values.
     has_blocks = any(x.type.block > 1 and not x.is_weight for x in tensors)
-    if has_blocks or unit.saves_inputs or _size(node) > _MOST_REPLAYED:
+    if has_blocks or unit.saves_inputs or _size(node) > _MOST_REPLAYED or (cuda and not cuda.is_recordable):
         return None
     layouts = [source and (source.type.name, source.view) for source in (node, *sources)]
-    return node.op, bytes(node.raw.op_params), unit.spelling, *layouts
+    return node.op, bytes(node.raw.op_params), unit.spelling, cuda and cuda.launch, *layouts
 
 
 class GraphPlan:
@@ -141,9 +156,9 @@ class GraphPlan:
         self._steps: list[GraphStep] = []
         self._replay: GraphReplay | None = None
         self._has_run, self._suits_replay = False, True
-        layer = ""
-        for address in nodes:
-            node = self._watched(Node(library, address))
+        layer, graph = "", [self._watched(Node(library, address)) for address in nodes]
+        fused = fusions(graph)
+        for node in graph:
             if node.is_idle:
                 continue
             site = node.site(layer)
@@ -152,16 +167,20 @@ class GraphPlan:
             while sources and sources[-1] is None:
                 sources.pop()
             device = ledger.device_at(site) or ledger.device
-            if sources[0] and node.op in (*_PRODUCTS, "GET_ROWS"):
+            if is_cuda := uses_cuda_kernels(device) and node.op in PRODUCTS:
+                device = without_cuda_kernels(device)
+            elif sources[0] and node.op in (*PRODUCTS, "GET_ROWS"):
                 device = with_formats(device, sources[0].type.name, sources[0].is_weight or sources[0].type.block > 1)
             elif node.op == "FLASH_ATTN_EXT":
                 device = with_formats(device, node.source(1).type.name)
             else:
                 device = with_formats(device)
-            self._steps.append(self._step(Arithmetic(ledger, site, device), node, sources))
+            unit = Arithmetic(ledger, site, device)
+            cuda = CudaProduct(unit, node, fused.get(node.address)) if is_cuda else None
+            self._steps.append(self._step(unit, node, sources, cuda))
             self._shared.pop(node.root.address, None)
             self._ops[node.op] += 1
-            if node.is_weight or (node.op in _PRODUCTS and node.shape[2] > _MOST_REPLAYED_ROWS):
+            if node.is_weight or (node.op in PRODUCTS and node.shape[2] > _MOST_REPLAYED_ROWS):
                 self._suits_replay = False
 
     def _watched(self, node: Node) -> Node:
@@ -205,7 +224,7 @@ class GraphPlan:
                 self._copies.update(count=1, bytes=tiled_size(node.shape) * (2 if owner.is_bf16 else 4))
         shared.add(view)
 
-    def _step(self, unit: Arithmetic, node: Node, sources: list[Any]) -> GraphStep:
+    def _step(self, unit: Arithmetic, node: Node, sources: list[Any], cuda: CudaProduct | None) -> GraphStep:
         sources = sources[: 1 if node.op in COPIES else 2 if node.op in ROW_OPS else None]
         places = []
         for position, source in enumerate(sources):
@@ -214,10 +233,10 @@ class GraphPlan:
                 if position or node.op != "GET_ROWS":
                     self._count_copy(source, places[-1][1], node)
         if node.op == "SET_ROWS":
-            run = _set_rows(node, *sources)
+            run = _set_rows(unit, node, *sources)
         else:
-            run = _get_rows(unit, node, *sources) if node.op == "GET_ROWS" else _computing(unit, node, sources)
+            run = _get_rows(unit, node, *sources) if node.op == "GET_ROWS" else _computing(unit, node, sources, cuda)
         is_view = bool(node.raw.view_src)
-        is_brief = _size(node) <= _MOST_BRIEF and node.op not in (*_PRODUCTS, "FLASH_ATTN_EXT")
+        is_brief = _size(node) <= _MOST_BRIEF and node.op not in (*PRODUCTS, "FLASH_ATTN_EXT")
         target = self._place(node, self._host_is_bf16 if is_view else unit.is_bf16)
-        return GraphStep(run, target, is_view, places, _description(unit, node, sources), is_brief)
+        return GraphStep(run, target, is_view, places, _description(unit, node, sources, cuda), is_brief)

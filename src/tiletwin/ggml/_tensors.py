@@ -15,6 +15,7 @@ from tiletwin._parallel import ceil_div
 from tiletwin.ggml._library import ElementType, Library, TensorStruct
 
 VIEWS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
+PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 FLOATS: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
@@ -45,7 +46,9 @@ class View(NamedTuple):
 
     def matrix(self, number: int) -> View:
         """One of a stack, such as an expert."""
-        return View((1, 1, *self.shape[2:]), self.strides, self.offset + number * self.strides[1])
+        outer, inner = divmod(number, self.shape[1])
+        offset = self.offset + outer * self.strides[0] + inner * self.strides[1]
+        return View((1, 1, *self.shape[2:]), self.strides, offset)
 
 
 class Node:

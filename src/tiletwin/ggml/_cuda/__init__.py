@@ -1,0 +1,1 @@
+"""The products of llama.cpp's CUDA backend, for `preset=llama.cpp`."""
