@@ -54,6 +54,9 @@ class Composer:
         arguments = self._arguments(name, operands, options)
         compute, execution = self._plan(name, arguments)
         self.ran(name, execution.device, arguments)
+        return self._computed(compute, execution, arguments)
+
+    def _computed(self, compute: Callable[..., Array], execution: Execution, arguments: dict[str, Any]) -> Array:
         return compute(execution, **arguments)
 
     def has_kernel(self, name: str, *operands: Any, **options: Any) -> bool:

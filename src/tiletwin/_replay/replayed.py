@@ -26,8 +26,8 @@ def _read_only(x: Array) -> Array:
 class Replayed:
     """What cannot be recorded stays in Python. The result of a replay is a new contiguous array."""
 
-    def __init__(self, function: Callable[..., Array]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Array], plain_calls: int = _PLAIN_CALLS) -> None:
+        self._function, self._plain_calls = function, plain_calls
         self._known: dict[Hashable, Replay | int | str] = {}
         """For each layout of the arguments: its replay, its calls so far, or why it has no replay."""
 
@@ -43,7 +43,7 @@ class Replayed:
         if isinstance(known, int):
             if len(self._known) >= _MOST_LAYOUTS:
                 self._known.clear()
-            known = self._known[layout] = known + 1 if known < _PLAIN_CALLS else self._recorded(arrays)
+            known = self._known[layout] = known + 1 if known < self._plain_calls else self._recorded(arrays)
         if not isinstance(known, Replay):
             return self._function(*arrays)
         assert known.result

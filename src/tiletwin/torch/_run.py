@@ -40,6 +40,7 @@ from tiletwin.torch._updates import Updates
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 _NOT_PLAIN = "complex, sparse and nested tensors are not modelled"
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 _WORTH_SHARING = 1 << 20
 """Elements. After a shared op, PyTorch's threads spin for milliseconds on the cores that the next matmul needs."""
 
@@ -51,7 +52,7 @@ def _is_view(func: Any) -> bool:
 
 def _is_wrapper(x: Tensor) -> bool:
     """Whether it is of a subclass that dispatches for itself."""
-    return bool(torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python))
+    return type(x) not in _PLAIN_TYPES and bool(torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python))
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """One site's arithmetic on tensors."""
 
 import functools
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,9 @@ from tiletwin._devices.base import Device
 from tiletwin._formats.cast import widen
 from tiletwin._formats.catalogue import BF16
 from tiletwin._models.arithmetic import Arithmetic
+from tiletwin._models.replaying import replayed
 from tiletwin._models.weights import TransposedWeight, WeightForms
+from tiletwin._ops.execution import Execution
 from tiletwin._ops.matmul.prepared import Prepared
 
 Tensor = Any
@@ -66,6 +68,10 @@ def is_native(device: Device) -> bool:
 
 
 class TorchArithmetic(Arithmetic):
+    def _computed(self, compute: Callable[..., Array], execution: Execution, arguments: dict[str, Any]) -> Array:
+        result = replayed(compute, execution, arguments)
+        return compute(execution, **arguments) if result is None else result
+
     def softmax(self, x: Array) -> Array:
         """Where the device leaves softmax to PyTorch, it leaves attention's too."""
         return super().softmax(x) if self.takes_vector_ops else array(tensor(x).softmax(-1))

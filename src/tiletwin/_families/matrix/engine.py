@@ -15,6 +15,7 @@ from tiletwin._devices.counterfactuals import covers
 from tiletwin._devices.settings import split_pair
 from tiletwin._errors import InputError
 from tiletwin._families.matrix.device import TF32X3, MatrixDevice, addend_format, element_format, mode_of
+from tiletwin._families.matrix.ieee import arithmetic
 from tiletwin._families.matrix.nans import with_nan
 from tiletwin._families.matrix.schedules import GAP, KOrder, gathered, merged, slices_of, spans_of
 from tiletwin._formats.blocks import BLOCK_FORMATS, holds_scales, quantize, spread
@@ -189,14 +190,16 @@ class MatrixEngine(Engine):
                 start = first if total is None else total if is_carried else None
                 part = self._run_slice(a, b, where, start, total if device.split_merge == "running" else None)
                 if is_carried or device.split_merge == "running":
-                    part = note("spill.partial", self._stored(part if total is None or is_carried else total + part))
+                    part = part if total is None or is_carried else arithmetic("add", total, part)
+                    part = note("spill.partial", self._stored(part))
                 elif device.partial_dtype:
-                    part = note("spill.partial", self._stored(part) if total is None else total + self._stored(part))
+                    part = self._stored(part)
+                    part = note("spill.partial", part if total is None else arithmetic("add", total, part))
                 total = part
             assert total is not None
             if last is not None:
                 addend = rounding(self.exact, "input.c", last, lambda x: cast(x, addend_format(device)))
-                total = note("accumulate.round", (total + addend).astype(self.sum_type))
+                total = note("accumulate.round", arithmetic("add", total, addend).astype(self.sum_type))
         return total
 
     def run_finished(self, a: Packed, b: Packed, c: Array | None) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tiletwin._arrays import Array
 from tiletwin._parallel import ceil_div
+from tiletwin._recording import traced
 from tiletwin._simd import Buffer, CompiledKernel, Emitter, Value, columns, fma, joined, minimum
 from tiletwin._units.cuda.orders import Order
 
@@ -100,8 +101,9 @@ def fold(statistic: Statistic, x: Array, order: Order, kept: int = 1) -> Array:
     rows, length = x.shape
     assert length == len(order.takers)
     assert kept <= order.accumulators
-    x = x if x.strides[1] == x.itemsize else np.ascontiguousarray(x)
-    fields = _ACCUMULATORS[statistic].fields
-    out = np.empty((kept, fields, ceil_div(rows, _ROWS) * _ROWS), x.dtype)
-    _Fold.of(statistic)(x, order.takers, order.merges, np.empty((order.accumulators, fields, _ROWS), x.dtype), out)
+    x = x if x.strides[1] == x.itemsize else x.copy()
+    fields, like = _ACCUMULATORS[statistic].fields, traced(x)
+    out = np.empty((kept, fields, ceil_div(rows, _ROWS) * _ROWS), x.dtype, like=like)
+    work = np.empty((order.accumulators, fields, _ROWS), x.dtype, like=like)
+    _Fold.of(statistic)(x, order.takers, order.merges, work, out)
     return out[..., :rows]

@@ -16,6 +16,7 @@ from tiletwin._ops.family import LibraryKernel
 from tiletwin._ops.geometry import Shape
 from tiletwin._ops.vector.drivers import elementwise
 from tiletwin._parallel import ceil_div
+from tiletwin._recording import traced
 from tiletwin._simd.kernel import LANES
 from tiletwin._units.cuda.chains import fits_chain, run_chain
 
@@ -33,7 +34,7 @@ def _is_number(x: _Operand) -> bool:
 
 
 def _in_one_pass(execution: Execution, function: str, operands: list[Array], shape: Shape, out: Format) -> Array:
-    result, axis = np.empty(shape, np.float32), shape.index(max(shape)) - len(shape)
+    result, axis = np.empty(shape, np.float32, like=traced(*operands)), shape.index(max(shape)) - len(shape)
     length, after = shape[axis], (slice(None),) * (-1 - axis)
     count = min(ceil_div(result.size, _PIECE), max(length // LANES, 1))
 

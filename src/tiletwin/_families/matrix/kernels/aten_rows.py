@@ -10,6 +10,7 @@ import numpy as np
 from tiletwin._arrays import Array, padded
 from tiletwin._devices.evidence import Evidence
 from tiletwin._errors import InputError, NotModelledError
+from tiletwin._families.matrix.ieee import arithmetic
 from tiletwin._families.matrix.kernel_settings import read_threads
 from tiletwin._families.matrix.kernels.aten_elementwise import SOURCE
 from tiletwin._families.matrix.kernels.steps import CudaSteps, Link
@@ -18,6 +19,7 @@ from tiletwin._ops.family import LibraryKernel
 from tiletwin._ops.stages import note
 from tiletwin._ops.vector.drivers import Pooled
 from tiletwin._parallel import ceil_div, spans
+from tiletwin._recording import traced
 from tiletwin._units.cuda import orders
 from tiletwin._units.cuda.orders import SOFTMAX_THREADS, WARP, Order
 
@@ -51,7 +53,7 @@ def _in_bands(
 def _along(execution: Execution, steps: CudaSteps, x: Array, axis: int, compute: _Band) -> Array:
     lines = np.moveaxis(x, axis, -1)
     result = _in_bands(execution, steps, lines.reshape(-1, x.shape[axis]), x.shape[axis], compute)
-    return np.ascontiguousarray(np.moveaxis(result.reshape(lines.shape), -1, axis))
+    return np.ascontiguousarray(np.moveaxis(result.reshape(lines.shape), -1, axis), like=traced(x))
 
 
 def _sums(steps: CudaSteps, x: Array, numbers: Array, vector: int, order: Callable[[int], Order]) -> Array:
@@ -107,7 +109,7 @@ def _moments(steps: CudaSteps, x: Array, centres: bool) -> tuple[Array, Array]:
     fields = steps.fold("divided_moments" if vector == 1 else "moments" if centres else "squares", x, order)[
         0, ..., None
     ]
-    mean, square = fields[0], fields[min(len(fields) - 1, 1)] / length
+    mean, square = fields[0], arithmetic("div", fields[min(len(fields) - 1, 1)], np.array([length], fields.dtype))
     if vector == 1 and not centres:
         return mean, steps.apply("accumulate.sum", "fma", mean, mean, square)
     return mean, note("accumulate.sum", square)

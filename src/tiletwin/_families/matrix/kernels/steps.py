@@ -10,26 +10,21 @@ from tiletwin._arrays import Array
 from tiletwin._devices.counterfactuals import covers
 from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._families.matrix.device import MatrixDevice
+from tiletwin._families.matrix.ieee import OPERATIONS, arithmetic
+from tiletwin._families.matrix.nans import with_nan
 from tiletwin._formats.cast import cast
 from tiletwin._formats.catalogue import BF16, FP16, FP32, Format, find_format
 from tiletwin._ops.catalogue import find_op
 from tiletwin._ops.execution import Execution
 from tiletwin._ops.stages import is_observed, note, rounding
+from tiletwin._recording import traced
 from tiletwin._units.cuda import folds, maths
 from tiletwin._units.cuda.chains import fits_chain, nan_word, run_chain, widened
 from tiletwin._units.cuda.orders import Order
-from tiletwin._units.ieee.lanes import fused_multiply_add
 
 FORMATS = (FP32.name, BF16.name, FP16.name)
 Link = tuple[str, str, Sequence[Array]]
 """A stage, its function, and the operands after the first."""
-_ARITHMETIC: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "fma": fused_multiply_add,
-}
 
 
 def _true_function(name: str) -> Callable[..., Array]:
@@ -78,11 +73,10 @@ class CudaSteps:
     def apply(self, stage: str, function: str, *operands: Array) -> Array:
         """One of `maths.FUNCTIONS`. Arithmetic rounds only its result, and the other functions take float32."""
         precision = self.precision(stage)
-        wide = np.result_type(*operands, precision)
-        if function in _ARITHMETIC:
-            result = _ARITHMETIC[function](*operands, dtype=wide)
+        if function in OPERATIONS:
+            result = arithmetic(function, *operands, least=precision)
         elif precision is np.float64:
-            result = _true_function(function)(*(x.astype(wide) for x in operands))
+            result = _true_function(function)(*(x.astype(np.float64) for x in operands))
         else:
             result = maths.evaluate(function, *(x.astype(np.float32, copy=False) for x in operands))
         return note(stage, result.astype(precision, copy=False))
@@ -96,7 +90,7 @@ class CudaSteps:
     def chain(self, x: Array, *links: Link, ends: bool = False) -> Array:
         """Apply each in turn, and then `output` if the kernel ends here."""
         if self.may_fuse and fits_chain(x.shape):
-            result = np.empty(x.shape, np.float32)
+            result = np.empty(x.shape, np.float32, like=traced(x))
             run_chain(result, x, [link[1:] for link in links], self.out_format if ends else None)
             return result
         for stage, function, operands in links:
@@ -112,6 +106,4 @@ class CudaSteps:
             return note("output", x.astype(np.float64))
         if self.out_format != FP32 or x.dtype != np.float32 or self.device.saturate:
             x = cast(x, self.out_format, self.device.output_rounding or "nearest", bool(self.device.saturate))
-        if x.dtype == np.float32 and np.isnan(x.max(initial=0)):  # the host's arithmetic leaves any payload
-            x.view(np.uint32)[np.isnan(x)] = nan_word(self.out_format)
-        return note("output", x)
+        return note("output", with_nan(x, nan_word(self.out_format)) if x.dtype == np.float32 else x)

@@ -1,0 +1,66 @@
+"""A small op that is repeated under `emulate` runs as one compiled call. Nothing else about it may change."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models.test_torch import same
+
+import tiletwin as tw
+from tiletwin._replay import Replay
+
+A100 = "a100:preset=pytorch"
+CALLS = 12
+
+
+@pytest.fixture
+def replays():
+    with mock.patch.object(Replay, "run", autospec=True, side_effect=Replay.run) as run:
+        yield run
+
+
+def draws(*shape, dtype=torch.bfloat16):
+    return torch.randn(CALLS, *shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "direct"),
+    [
+        (lambda x, w: x * w[0], lambda x, w: tw.mul(x, w[0], device=A100)),
+        (lambda x, _: x.T / 3, lambda x, _: tw.div(x.T, 3, device=A100)),
+        (lambda x, _: F.silu(x), lambda x, _: tw.silu(x, device=A100)),
+        (lambda x, _: x.mean(-1), lambda x, _: tw.mean(x, device=A100)),
+        (lambda x, w: F.layer_norm(x, (48,), w[0], w[1]), lambda x, w: tw.layer_norm(x, w[0], w[1], device=A100)),
+        (F.linear, lambda x, w: tw.linear(x, w, device=A100)),
+        (lambda x, w: F.linear(x, w, w[:, 0]), lambda x, w: tw.linear(x, w, w[:, 0], device=A100)),
+    ],
+    ids=["mul", "div", "silu", "mean", "layer_norm", "linear", "bias"],
+)
+def test_a_replay_takes_each_calls_own_values_and_is_counted(replays, op, direct):
+    inputs, weights = draws(3, 48), [torch.nn.Parameter(w, False) for w in draws(40, 48)]
+    inputs[-1, 0, :2] = torch.tensor([torch.inf, torch.nan])
+    with tw.torch.emulate("a100") as run:
+        found = list(map(op, inputs, weights))
+    assert replays.called
+    assert run.report().calls == {"exact": CALLS, "approximate": 0}
+    for result, x, weight in zip(found, inputs, weights, strict=True):
+        same(result, direct(x, weight).to(result.dtype))
+
+
+def test_a_replay_sees_a_write_to_its_weight(replays):
+    inputs, weights, found = draws(1, 48, dtype=torch.float32), draws(40, 48, dtype=torch.float32), []
+    weight = torch.nn.Parameter(weights[0].clone(), False)
+    with tw.torch.emulate("h100:dtype=bf16"):
+        for x, values in zip(inputs, weights, strict=True):
+            found.append(F.linear(x, weight.copy_(values)))
+    assert replays.called
+    same(torch.stack(found), tw.matmul(inputs, weights.mT, device="h100:dtype=bf16"))
+
+
+def test_equal_numbers_do_not_share_a_replay(replays):
+    x = torch.ones(5)
+    with tw.torch.emulate("a100"):
+        found = [x * zero for zero in [0.0] * CALLS + [-0.0] * CALLS]
+    assert replays.called
+    assert [bool(y.signbit().any()) for y in found] == [False] * CALLS + [True] * CALLS
