@@ -2,6 +2,7 @@
 
 import shlex
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -347,6 +348,19 @@ def test_small_ops_take_one_of_pytorchs_threads_and_the_setting_comes_back(reque
         with pytest.raises(RuntimeError):
             rand(2, 3) @ rand(2, 3)
         assert torch.get_num_threads() == 3
+
+
+def test_a_thread_that_starts_during_a_small_op_keeps_all_of_pytorchs_threads(request):
+    @torch.library.custom_op("tiletwin_threads::count_on_a_new_thread", mutates_args=())
+    def count_on_a_new_thread(x: torch.Tensor) -> int:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.get_num_threads).result()
+
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(3)
+    with tw.torch.emulate(H100):
+        assert count_on_a_new_thread(torch.empty(10)) == 3
 
 
 def test_errors_end_the_mode_and_other_threads_are_left_alone():

@@ -25,6 +25,7 @@ from tiletwin.torch._ops import MATRIX_OPS, Op
 from tiletwin.torch._places import Places
 from tiletwin.torch._results import blank_results, filled
 from tiletwin.torch._scaling import ScaledProducts
+from tiletwin.torch._threads import alone_if_small
 from tiletwin.torch._unit import (
     MetaSite,
     RejectedError,
@@ -41,8 +42,6 @@ _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 _NOT_PLAIN = "complex, sparse and nested tensors are not modelled"
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
-_WORTH_SHARING = 1 << 20
-"""Elements. After a shared op, PyTorch's threads spin for milliseconds on the cores that the next matmul needs."""
 
 
 @functools.cache
@@ -80,21 +79,15 @@ class _Dispatch(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(func, torch._ops.HigherOrderOperator):  # one that has no plain form
             self._run._leave(func.name(), "the op is not modelled")
             return func(*args, **kwargs)
-        if types and any(map(_is_wrapper, tensors_in(args, kwargs))):
+        tensors = tensors_in(args, kwargs)
+        if types and any(map(_is_wrapper, tensors)):
             return NotImplemented  # it first turns the op into ops on plain tensors, which come here
-        if _is_view(func) or not self._run._owns(tensors_in(args, kwargs)):
+        if _is_view(func) or not self._run._owns(tensors):
             return func(*args, **kwargs)
         if func._can_decompose():  # such as linear, which arrives whole in inference mode
             with self:
                 return func.decompose(*args, **kwargs)
-        threads = torch.get_num_threads()
-        if threads == 1 or max(map(torch.Tensor.numel, tensors_in(*args)), default=0) >= _WORTH_SHARING:
-            return self._run._dispatch(func, args, kwargs)
-        torch.set_num_threads(1)
-        try:
-            return self._run._dispatch(func, args, kwargs)
-        finally:
-            torch.set_num_threads(threads)
+        return alone_if_small(tensors, self._run._dispatch, func, args, kwargs)
 
 
 class Run(FrontendRun):
