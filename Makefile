@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
-BENCHMARKS := matmul filtered more_chips cuda_kernels triton_kernels tensix dropin shapes whole_models fitting timing verdicts sparse_core
+BENCHMARKS := matmul filtered more_chips cuda_kernels triton_kernels tensix dropin shapes whole_models pytorch_mode fitting timing verdicts sparse_core
 
 .PHONY: gpu demo test test-slow lint sweep bench
 

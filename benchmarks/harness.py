@@ -27,15 +27,20 @@ def seconds(function):
     return time.perf_counter() - start
 
 
-def ratio(function, baseline, repeats):
-    """Best time over best time. The two take turns, so that both meet the same noise."""
+def best_times(function, baseline, repeats):
+    """The two take turns, so that both meet the same noise."""
     function()
     ours, theirs = [], []
     for _ in range(repeats):
         theirs.append(min(seconds(baseline) for _ in range(3)))
         time.sleep(0.15)  # BLAS threads spin for a while after a call, and would take our cores
         ours.append(seconds(function))
-    return min(ours) / min(theirs)
+    return min(ours), min(theirs)
+
+
+def ratio(function, baseline, repeats):
+    ours, theirs = best_times(function, baseline, repeats)
+    return ours / theirs
 
 
 def report(name, measured, limit=None, beside=""):

@@ -4,13 +4,13 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from harness import arguments, ratio, report
-from transformers import AutoModelForCausalLM
+from harness import arguments, best_times, report
+from transformers import AutoModelForCausalLM, logging
 
 import tiletwin as tw
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CALLS = 200
+CALLS = 1000
 NEW_TOKENS = 16
 
 
@@ -23,10 +23,11 @@ def emulated(function, options):
     assert not run.report().rejected
 
 
-def compare(name, make, options, limit=None):
+def compare(name, make, options, limit=None, calls=1):
     if options.only in name:
         ours, theirs = make(torch.bfloat16), make(torch.float32)
-        report(name, ratio(partial(emulated, ours, options), theirs, options.repeats), limit)
+        ours, theirs = best_times(partial(emulated, ours, options), theirs, options.repeats)
+        report(name, ours / theirs, limit, f"{1e3 * ours / calls:.3f} ms" + " each" * (calls > 1))
 
 
 def model_and_tokens(dtype, count):
@@ -40,13 +41,8 @@ def forward(dtype):
 
 def decoding(dtype):
     model, prompt = model_and_tokens(dtype, 1)
-
-    def decode():
-        cache = None
-        for _ in range(NEW_TOKENS):
-            cache = model(prompt, past_key_values=cache).past_key_values
-
-    return decode
+    length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    return partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **length)
 
 
 def repeated(op, dtype):
@@ -55,8 +51,9 @@ def repeated(op, dtype):
 
 
 chosen = arguments(__doc__)
+logging.disable_progress_bar()
 torch.set_num_threads(chosen.threads)
 compare("256-token forward pass", forward, chosen, 5)
-compare(f"decoding {NEW_TOKENS} tokens", decoding, chosen)
+compare(f"decoding {NEW_TOKENS} tokens", decoding, chosen, calls=NEW_TOKENS)
 for label, small in {"add": lambda x, _: x + x, "mean": lambda x, _: x.mean(-1), "linear": F.linear}.items():
-    compare(f"one row of 576: {label}", partial(repeated, small), chosen)
+    compare(f"one row of 576: {label}", partial(repeated, small), chosen, calls=CALLS)

@@ -64,3 +64,21 @@ def test_equal_numbers_do_not_share_a_replay(replays):
         found = [x * zero for zero in [0.0] * CALLS + [-0.0] * CALLS]
     assert replays.called
     assert [bool(y.signbit().any()) for y in found] == [False] * CALLS + [True] * CALLS
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [(A100, torch.float32), ("a100:dtype=bf16,split_k=2,partial_dtype=bf16", torch.float32), ("n150", torch.bfloat16)],
+)
+def test_a_replay_recorded_on_plain_values_gives_a_plain_runs_bits_on_special_ones(replays, device, dtype):
+    inputs, weight = draws(3, 72, dtype=dtype), torch.nn.Parameter(draws(72, 72, dtype=dtype)[0], False)
+    inputs[-1, :, :2] = torch.tensor([[torch.inf, -torch.inf], [-torch.nan, 3e38], [-0.0, 1e-39]])
+
+    def run():
+        with tw.torch.emulate(device):
+            return torch.stack([torch.cat([F.linear(x, weight, weight[0]), x * x, 2 / x - x[0]]) for x in inputs])
+
+    found = run()
+    assert replays.called
+    with mock.patch("tiletwin.torch._unit.replayed", return_value=None):
+        assert torch.equal(found.view(torch.uint8), run().view(torch.uint8))
