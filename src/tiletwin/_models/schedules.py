@@ -61,7 +61,7 @@ def read_schedules(path: Path) -> Schedules:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     version, tables = contents.pop("format_version", FORMAT_VERSION), contents.pop("schedule", [])
-    if version != FORMAT_VERSION:
+    if str(version) != str(FORMAT_VERSION):
         raise InputError(f"{path} has format_version {version}, and this tiletwin reads {FORMAT_VERSION}. Upgrade it.")
     if contents or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise InputError(f"{path} is not a file of schedules, which holds only [[schedule]] tables.")
