@@ -6,8 +6,8 @@ import numpy as np
 VOCABULARY = 257
 
 
-def _write(path, architecture, blocks, width, hidden, describe, shapes, matrix_type):
-    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
+def _write(path, architecture, blocks, width, hidden, describe, shapes, matrix_type, seed=0):
+    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(seed)
     writer.add_context_length(1024)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(hidden)
@@ -33,7 +33,16 @@ def _write(path, architecture, blocks, width, hidden, describe, shapes, matrix_t
 
 
 def llama(
-    path, weights="F32", blocks=2, width=128, hidden=192, heads=4, shared_heads=2, vocabulary=VOCABULARY, experts=0
+    path,
+    weights="F32",
+    blocks=2,
+    width=128,
+    hidden=192,
+    heads=4,
+    shared_heads=2,
+    vocabulary=VOCABULARY,
+    experts=0,
+    seed=0,
 ):
     def describe(writer):
         if experts:
@@ -57,7 +66,7 @@ def llama(
     shapes = {"token_embd": (vocabulary, width), "output": (vocabulary, width), "output_norm": (width,)}
     shapes |= {f"blk.{number}.{name}": shape for number in range(blocks) for name, shape in block.items()}
     shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
-    return _write(path, "llama", blocks, width, hidden, describe, shapes, weights)
+    return _write(path, "llama", blocks, width, hidden, describe, shapes, weights, seed)
 
 
 def rwkv6(path, blocks=2, width=128, hidden=448):

@@ -1,17 +1,27 @@
 """Decoding with replayed graphs, against the same graphs run op by op."""
 
 import ctypes
+import shutil
 import signal
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from ctypes import c_bool, c_int32, c_size_t, c_void_p
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from models import random_models
 
 import tiletwin as tw
 from tiletwin._models.arithmetic import Arithmetic
+from tiletwin._models.ledger import Ledger
 from tiletwin.ggml._interrupts import call_with_callbacks
-from tiletwin.ggml._library import TensorStruct
+from tiletwin.ggml._library import ElementType, TensorStruct, load_library
+from tiletwin.ggml._llama import Llama
+from tiletwin.ggml._memory import DeviceBuffer, Owner, Rows
+from tiletwin.ggml._replaying import GraphReplay, GraphStep, Recordings
 
 from support import assert_same_words
 
@@ -94,6 +104,102 @@ def test_the_cache_outgrows_a_graph(files):
     )
 
 
+@pytest.mark.parametrize("device", [WORMHOLE, "h100:dtype=bf16"])
+def test_batches_of_changing_sizes(files, device):
+    """llama.cpp builds each of these graphs at the same addresses."""
+
+    def use(model):
+        sizes = [1, 2, 3] * 3 + [4, 1, 1, 2, 33, 2, 2, 1]
+        return [model._llama.decode(range(i, i + n), every=i > 12) for i, n in enumerate(sizes)]
+
+    assert_as_op_by_op(files["F16"], device, use)
+
+
+@pytest.mark.parametrize("device", [WORMHOLE, "h100:dtype=bf16"])
+def test_a_cache_that_is_cut_shifted_and_restored(files, device):
+    """Then a token's place in the cache is not its position, and the keys are rotated where they lie."""
+    call = load_library().function
+    remove = call("llama_memory_seq_rm", c_bool, c_void_p, *[c_int32] * 3)
+    shift = call("llama_memory_seq_add", None, c_void_p, *[c_int32] * 4)
+    save, load = (
+        call(f"llama_state_seq_{x}_data", c_size_t, c_void_p, c_void_p, c_size_t, c_int32) for x in ("get", "set")
+    )
+
+    def use(model):
+        context, state = model._llama._context, ctypes.create_string_buffer(2**16)
+        cache, logits = model._llama._api.memory(context), decoded(model, range(40, 48))
+        size = save(context, state, len(state), 0)
+        for token in (50, 60, 70):
+            assert remove(cache, 0, 1, 3)
+            shift(cache, 0, 3, -1, -2)
+            logits += decoded(model, [token, token + 1])
+        for _ in range(2):
+            assert load(context, state, size, 0) == size > 0
+            logits += decoded(model, [80])
+        return logits
+
+    assert_same_words(*assert_as_op_by_op(files["F16"], device, use)[-2:])
+
+
+def alone(path, device, tokens):
+    with tw.ggml.Model(path, device, context=256) as model:
+        model._ledger.watcher = Watcher()
+        return np.concatenate(decoded(model, tokens)), model._ledger.report()
+
+
+def test_models_of_one_shape_decode_in_threads(files):
+    cases = [(files[kind], WORMHOLE) for kind in ("F16", "Q8_0")] + [(files["F16"], "wormhole:math_fidelity=LoFi")]
+    with ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+        models = [stack.enter_context(tw.ggml.Model(*case, context=256, threads=2)) for case in cases]
+        for case, logits in zip(cases, pool.map(decoded, models, [range(12)] * 3), strict=True):
+            assert_same_words(np.concatenate(logits), alone(*case, range(12))[0])
+
+
+def test_models_share_a_registered_device(files):
+    """Their nodes differ only in their weights' values. Closing one ends the other's recordings too."""
+    paths = files["F16"], random_models.llama(files["F16"].with_name("other.gguf"), "F16", seed=1)
+    expected = [alone(path, WORMHOLE, range(12)) for path in paths]
+    with tw.ggml.register(WORMHOLE, threads=2) as backend, ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        llamas = [stack.enter_context(closing(Llama(load_library(), x, backend, None, 256, 2))) for x in paths]
+        logits = list(pool.map(lambda llama: [llama.decode([token]) for token in range(8)], llamas))
+        llamas[1].close()
+        logits[0] += [llamas[0].decode([token]) for token in range(8, 12)]
+        assert backend._ledger.matmuls.total() == backend.report().ops["device"]["MUL_MAT"] == 20 * 19
+    for actual, (wanted, _) in zip(logits, expected, strict=True):
+        assert_same_words(np.concatenate(actual), wanted[: len(actual)])
+    assert (expected[0][0] != expected[1][0]).any()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be replaced")
+@pytest.mark.usefixtures("llama_prefix")
+def test_a_file_may_be_replaced_while_its_model_runs(tmp_path):
+    old, new = (random_models.llama(tmp_path / f"{x}.gguf", "F16", width=512, hidden=512, seed=x) for x in (0, 1))
+    path, device = shutil.copy(old, tmp_path / "model.gguf"), "h100:dtype=fp16"
+    with tw.ggml.Model(path, device, context=256) as model:
+        logits = decoded(model, range(3))
+        new.replace(path)
+        logits += decoded(model, range(3, 5))
+    assert_same_words(np.concatenate(logits), alone(old, device, range(5))[0])
+
+
+def test_a_replay_that_is_out_of_date_leaves_its_inputs_in_place():
+    """A tensor that is filled through a view lies where an input lay, and the changed weight comes after both."""
+    buffer, element, ledger = DeviceBuffer(0, 256), ElementType("F32", 1, 4, None), Ledger("h100")
+
+    def place(start, count, is_weight=False):
+        node = SimpleNamespace(raw=SimpleNamespace(data=start), type=element, is_weight=is_weight)
+        node.byte_count, node.stored_shape = 4 * count, (1, 1, 1, count)
+        return buffer, Owner(node, False, False)
+
+    given, filled, result, weight = place(0, 4), place(0, 8), place(64, 4), place(128, 4, True)
+    nodes = [(result, False, [given]), (filled, True, [result]), (result, False, [filled, weight])]
+    replay = GraphReplay([GraphStep(lambda *_: None, *x, None, True) for x in nodes], ledger, Recordings(ledger))
+    for _, owner in (given, weight):
+        buffer.store(owner).set(0, np.full(16, 7, np.uint8))
+    assert not replay.run()
+    assert buffer.store(given[1]).get(0, 16).tolist() == [7] * 16
+
+
 @pytest.mark.parametrize("name", [b"blk.1.ffn_up.weight", b"blk.0.attn_norm.weight"])
 def test_a_changed_weight_is_seen(files, name):
     def use(model):
@@ -134,8 +240,6 @@ def test_a_watcher_that_comes_later_sees_every_op(files):
 
 
 def test_a_replay_checks_its_row_indices(files, monkeypatch):
-    from tiletwin.ggml._memory import Rows
-
     def spoiled(store, start, data, set_bytes=Rows.set):
         set_bytes(store, start, np.full_like(data, 255) if store.type.name == "I64" else data)
 

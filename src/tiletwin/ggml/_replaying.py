@@ -65,11 +65,10 @@ class Recordings:
             step.description,
             *[(stores.index(x), _kind(x, owner)) for x, owner in zip(stores, step.owners, strict=True)],
         )
-        if key not in self._known:
+        if (known := self._known.get(key)) is None:
             if len(self._known) >= _MOST_RECORDINGS:
                 self.clear()
-            self._known[key] = self._recorded(step, stores, variables)
-        known = self._known[key]
+            known = self._known[key] = self._recorded(step, stores, variables)
         return None if isinstance(known, str) else known
 
     def _recorded(self, step: GraphStep, stores: list[Store], variables: list[Store]) -> _Recording | str:
@@ -160,12 +159,19 @@ class GraphReplay:
         for number, _, _ in self._inputs:
             self._stores[number] = None
 
+    def _put_inputs_back(self) -> None:
+        """Finding one ends any earlier one whose addresses it reuses, which a plain run has yet to read."""
+        for number, (buffer, owner), _ in reversed(self._inputs):
+            if (store := self._stores[number]) and not buffer.holds(owner, store):
+                buffer.install(owner, store)
+
     def run(self) -> bool:
         """Does nothing and returns False if a weight has changed, or an input is held in another way."""
         try:
             for number, (buffer, owner), kind in self._inputs:
                 store = self._stores[number] = buffer.store(owner)
                 if _kind(store, owner) != kind:
+                    self._put_inputs_back()
                     return False
                 self._addresses[number] = store.address
             for part in self._parts:
