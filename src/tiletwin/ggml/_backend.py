@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from ctypes import c_bool, c_int, c_size_t, c_uint8, c_void_p
@@ -73,6 +74,8 @@ class Backend:
         self._bases = itertools.count(_MEMORY, _MEMORY)
         self._plans: dict[tuple[int, ...], deque[GraphPlan]] = {}
         self._recordings = Recordings(ledger)
+        self._computing = threading.Lock()
+        """One graph at a time, or a recording would take another thread's counts for its own."""
         self._error: BaseException | None = None
         self._prints_errors = True
         self._is_registered = False
@@ -264,7 +267,8 @@ class Backend:
         if plan := next(filter(GraphPlan.is_current, plans), None):
             plans.remove(plan)
         plans.appendleft(plan or GraphPlan(self._library, self._ledger, self._buffers, nodes))
-        plans[0].run(self._recordings)
+        with self._computing:
+            plans[0].run(self._recordings)
         return 0
 
     def _count_on_cpu(self, nodes: list[int]) -> None:
