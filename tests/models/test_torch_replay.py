@@ -82,3 +82,14 @@ def test_a_replay_recorded_on_plain_values_gives_a_plain_runs_bits_on_special_on
     assert replays.called
     with mock.patch("tiletwin.torch._unit.replayed", return_value=None):
         assert torch.equal(found.view(torch.uint8), run().view(torch.uint8))
+
+
+def test_layers_that_share_a_plan_keep_their_own_overrides_and_saved_inputs(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(48, 48, False) for _ in range(3))).requires_grad_(False)
+    x = expected = draws(48, dtype=torch.float32)
+    with tw.torch.emulate("h100:dtype=bf16", overrides={"1": "dtype=fp16"}, save="2", save_to=tmp_path):
+        found = model(x)
+    for layer, dtype in zip(model, ("bf16", "fp16", "bf16"), strict=True):
+        expected = tw.matmul(expected, layer.weight.T, device="h100", dtype=dtype)
+    same(found, expected)
+    assert [path.name for path in tmp_path.iterdir()] == ["2.mm.matmul.npz"]

@@ -108,6 +108,7 @@ class Run(FrontendRun):
         self._weights: Weights = WeakIdKeyDictionary()
         self._scaled = ScaledProducts()
         self._units: dict[Hashable, TensorSite | None] = {}
+        self._first_on: dict[Hashable, TorchArithmetic] = {}
 
     def _take_over(self, stack: ExitStack) -> None:
         stack.callback(self._weights.clear)  # a change to a parameter is seen only within the block
@@ -153,11 +154,16 @@ class Run(FrontendRun):
     def _unit_at(self, site: Site) -> TensorSite | None:
         flags = flags_at(site) if self._is_native and site.op in MATRIX_OPS else ()
         if (key := (site, flags)) not in self._units:
-            self._units[key] = None
-            if device := self._ledger.device_at(site):
-                arithmetic = TorchArithmetic(self._ledger, site, device).given(**dict(flags))
-                self._units[key] = TensorSite(arithmetic, self._weights)
+            device = self._ledger.device_at(site)
+            arithmetic = None if device is None else self._arithmetic_at(site, device, flags)
+            self._units[key] = None if arithmetic is None else TensorSite(arithmetic, self._weights)
         return self._units[key]
+
+    def _arithmetic_at(self, site: Site, device: Device, flags: tuple[tuple[str, object], ...]) -> TorchArithmetic:
+        """A model has hundreds of sites and few devices. Planning each anew would take a tenth of a short pass."""
+        if (first := self._first_on.get((device, flags))) is None:
+            first = self._first_on[device, flags] = TorchArithmetic(self._ledger, site, device).given(**dict(flags))
+        return first.at(site)
 
     def _takes(self, op: str, tensors: list[Tensor]) -> bool:
         try:

@@ -1,5 +1,6 @@
 """One site's arithmetic on tensors."""
 
+import copy
 import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any, Self
@@ -13,6 +14,7 @@ from tiletwin._devices.base import Device
 from tiletwin._formats.cast import widen
 from tiletwin._formats.catalogue import BF16
 from tiletwin._models.arithmetic import Arithmetic
+from tiletwin._models.overrides import Site
 from tiletwin._models.replaying import replayed
 from tiletwin._models.weights import TransposedWeight, WeightForms
 from tiletwin._ops.execution import Execution
@@ -68,6 +70,12 @@ def is_native(device: Device) -> bool:
 
 
 class TorchArithmetic(Arithmetic):
+    def at(self, site: Site) -> Self:
+        """Another site on the same device. The two share their plans."""
+        other = copy.copy(self)
+        other.site, other.saves_inputs, other._variants = site, self.ledger.wants_inputs(site), {}
+        return other
+
     def _computed(self, compute: Callable[..., Array], execution: Execution, arguments: dict[str, Any]) -> Array:
         result = replayed(compute, execution, arguments)
         return compute(execution, **arguments) if result is None else result
