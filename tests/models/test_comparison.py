@@ -121,11 +121,13 @@ def test_a_table_made_for_the_baseline_is_not_kept():
 
 def test_a_decoding_step_leaves_its_cache_alone():
     model = llama()
-    with torch.no_grad():
-        cache = model(torch.randint(99, (1, 5))).past_key_values
-    result = tw.torch.compare(model, torch.tensor([[7]]), past_key_values=cache, device=H100)
-    assert cache.get_seq_length() == 5
+    cache = model(torch.randint(99, (3, 5))).past_key_values
+    step = torch.randint(99, (3, 1)), None, None, cache  # by position, since transformers has renamed the keyword
+    result = tw.torch.compare(model, *step, device=H100)
     assert 0 < result.layers[-1].token_accumulated < 0.05
+    assert (result.predictions.tokens, result.predictions.perplexity) == (3, None)
+    assert tw.torch.compare(model, *step, device=H100, against_batch=1).divergence.verdict == "assumed"
+    assert cache.get_seq_length() == 5
 
 
 def test_a_masked_model_has_no_perplexity():
@@ -149,6 +151,25 @@ def test_two_cards_part_at_their_first_product():
     first = result.divergence.first_op
     assert (result.divergence.verdict, first.op, first.name, first.same_inputs) == ("differ", "addmm", "0", True)
     assert (first.settings["block"], first.settings["align_bits"]) == (("16", "8"), ("25", "24"))
+
+
+def test_a_difference_in_an_approximate_op_is_not_put_down_to_the_cards():
+    class Turning(nn.Module):
+        def forward(self, x):
+            return x.cos()
+
+    found = tw.torch.compare(Turning(), torch.randn(8, 64), device="h100", against="mi300x").divergence
+    assert found.first_op.why.endswith("differently. The op is approximate on mi300x, so a card need not differ here.")
+    assert found.caveats == ["cos is approximate on mi300x"]
+
+
+def test_against_the_cpu_both_sides_keep_the_models_formats():
+    model, x = nn.Linear(64, 8).bfloat16(), torch.randn(5, 64).bfloat16()
+    with tw.torch.emulate(f"{H100},exact=all"):
+        actual = model(x).double()
+    expected = model(x).double()
+    result = tw.torch.compare(model, x, device=f"{H100},exact=all", against="cpu")
+    assert result.layers[-1].accumulated == pytest.approx(((actual - expected).norm() / expected.norm()).item())
 
 
 def test_the_first_op_and_token_of_a_planted_difference():

@@ -83,6 +83,8 @@ class Arithmetic(Composer):
     def mark_approximate(self, reason: str | None = None) -> None:
         self.ledger.approximate.add(self.site.op)
         self.ledger.approximations += 1
+        if self.ledger.watcher:
+            self.ledger.watcher.approximated(self.device)
         if reason:
             self.ledger.why_approximate[self.site.op].add(reason)
 

@@ -82,7 +82,7 @@ class Predictions(Record):
     kl_divergence: float
     """The mean of KL(baseline || device), in nats."""
     perplexity: float | None
-    """None for a model that sees later tokens, such as a masked one."""
+    """None for a model that sees later tokens, such as a masked one, and for one step of decoding."""
     cpu_perplexity: float | None
     """The baseline's."""
     first_token: FirstToken | None = None
@@ -124,7 +124,7 @@ class Comparison(Record):
                 ("KL divergence", f"{scores.kl_divergence:.3g}"),
                 (
                     "perplexity",
-                    "none, since the model sees later tokens"
+                    "none: the model sees later tokens, or no token follows another"
                     if scores.perplexity is None
                     else f"{scores.perplexity:.5g}, against the baseline's {scores.cpu_perplexity:.5g}",
                 ),
@@ -249,10 +249,12 @@ class PredictionScores:
                     self._surprise -= [x[row - rows.start, following[row]] for x in (device, baseline)]
 
     def result(self) -> Predictions | None:
-        if not (count := len(self._scored)):
+        scored = self._scored or self.tokens  # in a step of decoding, no token has another after it
+        if not (count := len(scored)):
             return None
+        has_perplexity = self._is_causal and self._scored
         with np.errstate(over="ignore"):
-            device, baseline = np.exp(self._surprise / count).tolist() if self._is_causal else (None, None)
-        agreement = sum(token.agrees for token in self._scored) / count
-        divergence = sum(token.kl_divergence for token in self._scored) / count
+            device, baseline = np.exp(self._surprise / count).tolist() if has_perplexity else (None, None)
+        agreement = sum(token.agrees for token in scored) / count
+        divergence = sum(token.kl_divergence for token in scored) / count
         return Predictions(count, agreement, divergence, device, baseline, self._first)

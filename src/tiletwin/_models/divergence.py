@@ -91,7 +91,7 @@ def _differences(ours: dict[str, Device], theirs: dict[str, Device]) -> dict[str
     return found
 
 
-def _why(ours: TracedOp, theirs: TracedOp, settings: dict[str, tuple[str, str]]) -> str:
+def _why(ours: TracedOp, theirs: TracedOp, settings: dict[str, tuple[str, str]], across_batches: bool) -> str:
     """For an op whose inputs agree."""
     if ours.devices is None and theirs.devices is None:
         return "It ran on this CPU both times, whose kernel goes by the shapes. That says nothing about the card."
@@ -106,15 +106,21 @@ def _why(ours: TracedOp, theirs: TracedOp, settings: dict[str, tuple[str, str]])
         return f"The same inputs meet other arithmetic: {listed}."
     if len(chips) > 1:
         return f"The inputs and the settings are the same, but {' and '.join(chips)} compute it differently."
+    if not across_batches:
+        return "The inputs are the same, but the two devices compute it differently."
     if any(device.settings.get("scaling") == "tensor" for device in devices):
         return "With scaling=tensor, one scale serves the whole batch, so each row's rounding depends on the others."
     return "The inputs and the settings are the same, so a row's result depends on the call's shape or its other rows."
 
 
-def _first_op(ours: TracedOp, theirs: TracedOp, differs: Array, same_inputs: bool, unmatched: str) -> FirstOp:
+def _first_op(
+    ours: TracedOp, theirs: TracedOp, differs: Array, same_inputs: bool, unmatched: str, across_batches: bool
+) -> FirstOp:
     settings = _differences(ours.devices, theirs.devices) if ours.devices and theirs.devices else {}
     if same_inputs:
-        why = _why(ours, theirs, settings)
+        why = _why(ours, theirs, settings, across_batches)
+        if names := list(dict.fromkeys(filter(None, (ours.approximate_on, theirs.approximate_on)))):
+            why += f" The op is approximate on {' and '.join(names)}, so a card need not differ here."
     elif unmatched:
         why = f"Its inputs differ already. They may come from {unmatched}."
     else:
@@ -130,10 +136,10 @@ def _caveats(op: TracedOp, across_batches: bool) -> Iterable[str]:
     if op.devices is None:
         yield f"{op.site.op} ran on the CPU, and not as on a card"
         return
+    if op.approximate_on:
+        yield f"{op.site.op} is approximate on {op.approximate_on}"
     for name, device in op.devices.items():
         yield from (f"assumed: {choice}" for choice in device.evidence.assumed)
-        if device.evidence.approximate:
-            yield f"{op.site.op} is approximate on {device.name}"
         if across_batches and name in _PRODUCTS and not device._preset:
             yield "assumed: with no preset a product has one schedule at every batch size, which no library promises"
 
@@ -210,7 +216,7 @@ class DivergenceSearch:
             elif not (is_of_batch and has_summary and not same_inputs):
                 ours, theirs = (other, op) if part_is_baseline else (op, other)
                 self._compared += 1
-                self.first_op = _first_op(ours, theirs, differs, same_inputs, unmatched)
+                self.first_op = _first_op(ours, theirs, differs, same_inputs, unmatched, self._across_batches)
                 return
 
     def result(self, *ledgers: Ledger) -> Divergence:

@@ -50,6 +50,8 @@ class TracedOp(NamedTuple):
     result: HashedRows
     devices: dict[str, Device] | None
     """The resolved device of each of our ops that it ran. None on the CPU."""
+    approximate_on: str | None
+    """The device's name, if the op is not modelled to the bit there."""
 
 
 class OpTrace:
@@ -59,9 +61,13 @@ class OpTrace:
         self.ops: list[TracedOp] = []
         self._same_shapes = same_shapes
         self._devices: dict[str, Device] = {}
+        self._approximate_on: str | None = None
 
     def resolved(self, name: str, device: Device) -> None:
         self._devices.setdefault(name, device)
+
+    def approximated(self, device: Device) -> None:
+        self._approximate_on = device.name
 
     def saw(self, site: Site, operands: Sequence[object], result: Array) -> None:
         self.add(site, operands, result)
@@ -76,6 +82,7 @@ class OpTrace:
         self, site: Site, operands: Sequence[object], result: Array, *, on_cpu: bool = False, is_padded: bool = False
     ) -> None:
         devices, self._devices = self._devices, {}
+        approximate_on, self._approximate_on = self._approximate_on, None
         if not result.size:
             return
         arrays = [x for x in operands if isinstance(x, np.ndarray) and x.size]
@@ -83,4 +90,4 @@ class OpTrace:
         # One narrow number is too likely to be another row's too, so a reduction's is tied to its input.
         if output.width == 1 and arrays and arrays[0].shape[:-1] == result.shape[:-1]:
             np.add(output.hashes, inputs[0].hashes * np.uint64(3), out=output.hashes)
-        self.ops.append(TracedOp(site, inputs, output, None if on_cpu else devices))
+        self.ops.append(TracedOp(site, inputs, output, None if on_cpu else devices, approximate_on))

@@ -14,5 +14,8 @@ class Watcher(Protocol):
     def resolved(self, name: str, device: Device) -> None:
         """One of our ops is about to run on this resolved device, for the framework's op that `saw` is given next."""
 
+    def approximated(self, device: Device) -> None:
+        """Some step of the op that `saw` is given next is not modelled to the bit."""
+
     def saw(self, site: Site, operands: Sequence[object], result: Array) -> None:
         """The arrays are lent only for the call. Operands that are not arrays are ignored."""

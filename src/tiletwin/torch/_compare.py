@@ -1,6 +1,5 @@
 """`tiletwin.torch.compare`: a model on a device against a baseline, layer by layer and token by token."""
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,8 +45,6 @@ class _Side:
         inputs = self.inputs.mapped(  # the model may change them
             lambda x: x.to(self.wide) if self.wide and is_narrower(x.dtype, self.wide) else x.clone()
         )
-        if inputs.kwargs.get("past_key_values") is not None:  # transformers' cache, which each pass would lengthen
-            inputs.kwargs["past_key_values"] = copy.deepcopy(inputs.kwargs["past_key_values"])
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([]))
             if self.ledger:
@@ -58,11 +55,11 @@ class _Side:
             return model(*inputs.args, **inputs.kwargs)
 
 
-def _emulated(inputs: ModelInputs, run: Run, across_batches: bool) -> _Side:
+def _emulated(inputs: ModelInputs, run: Run, across_batches: bool, may_widen: bool = True) -> _Side:
     """`exact=all` means no rounding at all, and so none to 16-bit tensors either."""
     device = run._ledger.device
     is_narrow = any(is_narrower(x.dtype, torch.float32) for x in inputs.model.parameters())
-    wide = torch.float32 if is_narrow and device.settings.get("exact") == "all" else None
+    wide = torch.float32 if may_widen and is_narrow and device.settings.get("exact") == "all" else None
     name = described(run._ledger) + ", in float32 tensors" * bool(wide)
     name += f", in a batch of {inputs.batch}" * across_batches
     return _Side(name, inputs, run._ledger, wide)
@@ -174,7 +171,7 @@ def compare(
     fewer = given if against_batch is None else given.first_samples(against_batch)
     overrides = list(overrides) if isinstance(overrides, Iterator) else overrides
     on = partial(emulate, threads=threads, schedules=schedules)
-    subject = _emulated(given, on(device, overrides=overrides), across_batches)
+    subject = _emulated(given, on(device, overrides=overrides), across_batches, may_widen=against != CPU)
     if against == CPU:
         baseline = _Side(_OWN_FORMATS + f", in a batch of {fewer.batch}" * across_batches, fewer)
     elif against is not None:

@@ -1,5 +1,6 @@
 """A model's arguments, and what they say of its tokens."""
 
+import copy
 import inspect
 import numbers
 from collections.abc import Callable
@@ -8,12 +9,29 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from tiletwin._arrays import Array
 from tiletwin._errors import InputError
 from tiletwin.torch._layers import Module, is_data
 from tiletwin.torch._unit import Tensor, array, tensors_in
+
+
+def _is_cache(x: object) -> bool:
+    """transformers' keys and values, which each pass of the model lengthens."""
+    return hasattr(x, "get_seq_length")
+
+
+class _Copying(TorchFunctionMode):  # type: ignore[misc]
+    """Within it, `copy.deepcopy` changes each tensor that it meets, and does not refuse one that has a gradient."""
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self._change(args[0].detach()) if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)
@@ -23,8 +41,13 @@ class ModelInputs:
     kwargs: dict[str, object]
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
-        trees = tree_map(lambda x: change(x) if isinstance(x, torch.Tensor) else x, (self.args, self.kwargs))
-        return type(self)(self.model, *trees)
+        def changed(x: object) -> object:
+            if _is_cache(x):
+                with _Copying(change):
+                    return copy.deepcopy(x)
+            return change(x) if isinstance(x, torch.Tensor) else x
+
+        return type(self)(self.model, *tree_map(changed, (self.args, self.kwargs), is_leaf=_is_cache))
 
     @property
     def batch(self) -> int:
