@@ -272,7 +272,7 @@ class Parsed(HTMLParser):
 def test_the_report_keeps_tokens_as_text(tmp_path):
     class Tokenizer:
         def decode(self, tokens):
-            return f'"><script onload="{tokens[0]}">\x1b'
+            return "".join(f'"><script onload="{token}">\x1b' for token in tokens)
 
     done, path = [], tmp_path / "report.html"
     options = {"device": "h100:dtype=e5m2", "tokenizer": Tokenizer(), "report": path, "progress": done.append}
@@ -286,11 +286,23 @@ def test_the_report_keeps_tokens_as_text(tmp_path):
     json.dumps(result.as_dict(), allow_nan=False)
 
 
+def test_tokens_keep_their_spaces_and_whole_characters():
+    pieces = [b" one", b" two", b"\xe4\xbd", b"\xa0\xe5", b"\xa5\xbd", b"!", b"\xe4"]
+
+    class Tokenizer:
+        def decode(self, tokens):  # as SentencePiece does
+            return b"".join(pieces[token] for token in tokens).decode(errors="replace").removeprefix(" ")
+
+    result = tw.torch.compare(llama(), torch.arange(7)[None], device=H100, tokenizer=Tokenizer())
+    assert [token.text for token in result.tokens] == ["one", " two", "", "", "你好", "!", "\ufffd"]
+
+
 def test_the_command_loads_a_folder(cli):
     llama().save_pretrained("model")
     letters = {"[UNK]": 0} | {chr(32 + index): index + 1 for index in range(95)}
     tokenizers = pytest.importorskip("tokenizers")
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="[UNK]"))
+    inner.decoder = tokenizers.decoders.Fuse()
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained("model")
     words = "compare", "model", "-d", H100, "-p", TEXT
     data = cli(*words, "--batch", 2, "--against-batch", 1, "--report", "page.html", "--json").json
@@ -346,6 +358,10 @@ def test_ggmls_batches_differ_where_a_scale_spans_them(files):
     result = in_ggml(files["F16"], "h100", overrides={"blk.1.ffn_up": "dtype=e4m3,scaling=tensor"}, against_batch=16)
     assert (result.divergence.first_op.name, result.divergence.first_op.same_inputs) == ("blk.1.ffn_up", True)
     assert result.ranking[0] == "blk.1"
+
+
+def test_ggmls_tokens_spell_the_text(files):
+    assert "你好 <b>" in "".join(token.text for token in in_ggml(files["F16"], "h100", "你好 <b>.").tokens)
 
 
 def test_the_first_generated_token_that_differs(files, cli):

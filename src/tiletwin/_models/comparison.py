@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ from tiletwin._models.divergence import Divergence
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import CPU
 from tiletwin._models.report import RunReport
+from tiletwin._models.token_texts import Decode, numbered, token_texts
 from tiletwin._parallel import spans
 from tiletwin._records import Record
 from tiletwin._tables import Block, Table
@@ -50,6 +51,7 @@ class TokenError(Record):
     """How the predictions at one token of the input differ."""
 
     text: str
+    """Empty if the token ends within a character."""
     kl_divergence: float
     agrees: bool
 
@@ -219,10 +221,10 @@ def margin(logits: Array) -> float:
 
 
 class PredictionScores:
-    def __init__(self, text_of: Callable[[int], str] = "<{}>".format) -> None:
+    def __init__(self, decode: Decode = numbered) -> None:
         self.tokens: list[TokenError] = []
         self._scored: list[TokenError] = []
-        self._text_of, self._surprise, self._is_causal = text_of, np.zeros(2), True
+        self._decode, self._surprise, self._is_causal = decode, np.zeros(2), True
         self._first: FirstToken | None = None
 
     def add(self, expected: Array, actual: Array, following: Array | None, given: Sequence[int] | None = None) -> None:
@@ -232,6 +234,7 @@ class PredictionScores:
         does not predict the next token.
         """
         self._is_causal &= following is not None
+        texts = [""] * len(expected) if given is None else token_texts(self._decode, given)
         for rows in spans(len(expected), 32):
             with np.errstate(all="ignore"):
                 baseline, device = _log_softmax(expected[rows]), _log_softmax(actual[rows])
@@ -240,9 +243,9 @@ class PredictionScores:
                 ours, theirs = int(actual[row].argmax()), int(expected[row].argmax())
                 agrees = ours == theirs and not math.isnan(divergence)
                 if not agrees and not self._first:
-                    texts, margins = map(self._text_of, (ours, theirs)), (margin(actual[row]), margin(expected[row]))
-                    self._first = FirstToken(len(self.tokens), next(texts), next(texts), *margins)
-                self.tokens.append(TokenError("" if given is None else self._text_of(given[row]), divergence, agrees))
+                    margins = margin(actual[row]), margin(expected[row])
+                    self._first = FirstToken(len(self.tokens), self._decode([ours]), self._decode([theirs]), *margins)
+                self.tokens.append(TokenError(texts[row], divergence, agrees))
                 if following is None or following[row] >= 0:
                     self._scored.append(self.tokens[-1])
                 if following is not None and following[row] >= 0:

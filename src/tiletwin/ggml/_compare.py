@@ -66,8 +66,11 @@ class LlamaRun:
                 return
             yield waiting[0], logits[0]
 
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(self.llama.piece(token, special=True) for token in tokens).decode(errors="replace")
+
     def text_of(self, token: int | None) -> str:
-        return "" if token is None else self.llama.piece(token, special=True).decode(errors="replace")
+        return "" if token is None else self.decode([token])
 
     def layers(
         self,
@@ -126,7 +129,7 @@ def compare(subject: LlamaRun, baseline: LlamaRun, tokens: list[int], progress: 
     across_batches, done = subject.batch != baseline.batch, 0.0
     if across_batches and windows[0].stop <= min(subject.batch, baseline.batch):
         raise InputError(f"Both batches hold all {windows[0].stop} tokens, so they are one run. Give a longer text.")
-    errors, scores, search = LayerErrors(), PredictionScores(subject.text_of), DivergenceSearch(across_batches)
+    errors, scores, search = LayerErrors(), PredictionScores(subject.decode), DivergenceSearch(across_batches)
 
     def tell(count: int, layers: int) -> None:
         nonlocal done

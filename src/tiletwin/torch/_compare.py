@@ -1,7 +1,7 @@
 """`tiletwin.torch.compare`: a model on a device against a baseline, layer by layer and token by token."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ from tiletwin._models.comparison import Comparison, Feeding, LayerErrors, Predic
 from tiletwin._models.divergence import DivergenceSearch
 from tiletwin._models.ledger import Ledger
 from tiletwin._models.overrides import CPU, OverridesLike
+from tiletwin._models.token_texts import Decode, numbered
 from tiletwin._models.trace import OpTrace
 from tiletwin._parallel import Progress
 from tiletwin.torch._inputs import ModelInputs
@@ -119,8 +120,8 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _predictions(baseline: _Side, expected: Any, actual: Any, text_of: Callable[[int], str] | None) -> PredictionScores:
-    inputs, scores = baseline.inputs, PredictionScores(text_of) if text_of else PredictionScores()
+def _predictions(baseline: _Side, expected: Any, actual: Any, decode: Decode) -> PredictionScores:
+    inputs, scores = baseline.inputs, PredictionScores(decode)
     if (want := inputs.logits_in(expected)) is None:
         return scores
     got = leading_part(getattr(actual, "logits", actual if is_data(actual) else actual[0]), want)
@@ -180,10 +181,10 @@ def compare(
         baseline = _emulated(fewer, on(device, overrides=overrides), across_batches)
     else:
         baseline = _Side("the same weights in float64", fewer, wide=torch.float64)
-    text_of = None if tokenizer is None else lambda token: str(tokenizer.decode([token]))
+    decode = numbered if tokenizer is None else tokenizer.decode
     with _evaluating(model):
         chosen = chosen_layers(model, layers)
-        result = _compared(subject, baseline, _Passes(chosen, across_batches, progress), across_batches, text_of)
+        result = _compared(subject, baseline, _Passes(chosen, across_batches, progress), across_batches, decode)
     if progress:
         progress(1.0)
     if report is not None:
@@ -191,9 +192,7 @@ def compare(
     return result
 
 
-def _compared(
-    subject: _Side, baseline: _Side, passes: _Passes, across_batches: bool, text_of: Callable[[int], str] | None
-) -> Comparison:
+def _compared(subject: _Side, baseline: _Side, passes: _Passes, across_batches: bool, decode: Decode) -> Comparison:
     assert subject.ledger
     errors, search = LayerErrors(), DivergenceSearch(across_batches)
     ours, theirs = search.traces() if baseline.ledger else (None, None)
@@ -210,7 +209,7 @@ def _compared(
     search.outputs_differ = _score(errors, "accumulated", baseline.inputs, expected, actual)
     if ours and theirs:
         search.add(theirs, ours, part_is_baseline=True)
-    scores = _predictions(baseline, wanted, output, text_of)
+    scores = _predictions(baseline, wanted, output, decode)
     del actual, wanted, output
 
     with subject.ledger.uncounted():
