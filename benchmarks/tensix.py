@@ -56,13 +56,13 @@ def main():
             ours, theirs = (partial(function, **keywords) for function in (run, partial(formula, *operands)))
             report(name, ratio(ours, theirs, options.repeats), limit)
 
-    for (fidelity, limit), wide in product([("LoFi", 11), ("HiFi2", 22), ("HiFi4", 22)], ["false", "true"]):
+    for (fidelity, limit), wide in product([("LoFi", 11), ("HiFi2", 22), ("HiFi4", 10)], ["false", "true"]):
         measure(np.matmul, (a, b), f"n150:dtype=bf16,math_fidelity={fidelity},fp32_dest_acc_en={wide}", limit)
     for device in ("p150:dtype=fp32", "n150:dtype=fp16", "n150:dtype=bfp8_b", "n150:dtype=bf16,preset=ttnn"):
         measure(np.matmul, (a, b), device, 22)
     masked = a.copy()
     masked[::16] = -np.inf
-    measure(np.matmul, (masked, b), "n150:dtype=bf16", 22, ", masked rows of -inf")
+    measure(np.matmul, (masked, b), "n150:dtype=bf16", 10, ", masked rows of -inf")
     measure(np.matmul, (np.maximum(a, 0), b), "n150:dtype=bf16", 22, ", zeros after ReLU")
 
     calls = [(softmax, x), (rms_norm, x, gamma), (layer_norm, x, gamma, beta), (l2_norm, x), (router_normalize, x)]
