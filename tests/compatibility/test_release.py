@@ -116,6 +116,9 @@ def test_a_kit_comes_back(stored, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["run.py", "cpu"])
     main()
     assert stored("verify", "--target", "kit/results.npz", "--device", "a100").status == 0
+    found = tw.probe("kit/results.npz", device="a100")
+    assert (found.features["block"], found.features["align_bits"], found.as_expected) == (8, 24, True)
+    assert found.probes_ran_on == "device"
 
 
 def test_saved_inputs_open(stored):

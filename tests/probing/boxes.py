@@ -20,6 +20,7 @@ FORMATS = {
     "fp16": (10, -14, 15),
     "e5m2": (2, -14, 15),
     "e4m3": (3, -6, 8),
+    "e2m1": (1, 0, 2),
 }
 TO_INTEGER = {
     "truncate": math.trunc,
@@ -155,3 +156,43 @@ def built_in_modes():
                 text = f"{name}:dtype={a}/{b},accumulate={mode.accumulate},instruction={mode.instruction}.k{mode.k}"
                 seen.setdefault((rule, a, b, mode.accumulate), ",".join(filter(None, (text, spell(mode.switches)))))
     return list(seen.values())
+
+
+def of_one_shape(fn, m, n, k):
+    """As a hardware author's kernel is."""
+
+    def kernel(a, b, c, *scales):
+        assert (a.shape, b.shape, c.shape) == ((m, k), (k, n), (m, n))
+        return fn(a, b, c, *scales)
+
+    return kernel
+
+
+@dataclass(frozen=True)
+class ScaledBox(Box):
+    """Each `run` products are one term. In a run above 1, the elements' exponents do not count."""
+
+    run: int = 1
+    least_scale: int = -127
+    """The least normal exponent of a scale."""
+
+    def __call__(self, a, b, c, scale_a, scale_b):
+        def with_scales(lines, scales):
+            spread = scales.repeat(lines.shape[1] // scales.shape[1], 1)
+            pairs = map(zip, lines.tolist(), spread.tolist())
+            return [[(Fraction(x), Fraction(scale)) if x and scale else 0 for x, scale in line] for line in pairs]
+
+        rows, columns = with_scales(a, scale_a), with_scales(b.T, scale_b.T)
+        return np.array([[self.dot(x, y, float(c[i, j])) for j, y in enumerate(columns)] for i, x in enumerate(rows)])
+
+    def aligned(self, pairs, c):
+        terms = [(c, max(log2(c), -126))] if c else []
+        for start in range(0, len(pairs), self.run):
+            if live := [(*x, *y) for x, y in pairs[start : start + self.run] if x and y]:
+                x, s, y, t = live[0]
+                own = sum(max(log2(z), FORMATS[self.dtype][1]) for z in (x, y)) if self.run == 1 else 0
+                terms.append((sum(map(math.prod, live)), own + sum(max(log2(z), self.least_scale) for z in (s, t))))
+        if not terms:
+            return 0
+        unit = two_to(max(self.floor or -1000, *(exponent for _, exponent in terms)) - self.align_bits)
+        return sum(TO_INTEGER[self.align_rounding](value / unit) for value, _ in terms) * unit

@@ -82,7 +82,7 @@ def test_a_kit_goes_to_a_card_and_comes_back(cli, monkeypatch, capsys):
     capsys.readouterr()
     found = cli("probe", "-t", "kit/results.npz", "--json").json
     assert found["device"] == "custom:block=8,rule=late_c,dtype=bf16,accumulate=fp32"
-    assert found["probes_ran_on"] == "device"
+    assert found["probes_ran_on"] == "target"
     assert cli("verify", "-t", "kit/results.npz", "-d", "mi300x").status == 0
     assert cli("verify", "-t", "kit/results.npz", "-d", "mi250").status == 1
 
@@ -123,6 +123,11 @@ def test_torch_on_an_accelerator(cli):
         ("probe -t arrays.npz", "not a capture"),
         ("probe -t future.npz", "Upgrade"),
         ("probe -t absent.py:unit", "Cannot run"),
+        ("probe -t h100 --shape 16x16", "shape must be m, n and k"),
+        ("probe --kit kit --dtype mxfp4 --shape 16x8x16", "multiple of the scales' block"),
+        ("probe -t numpy --dtype mxfp8", "NumPy multiplies in"),
+        ("probe -t h100 --dtype fp16 -d a100:dtype=bf16", "but the model takes bf16"),
+        ("verify -t n150", "does not cover Tensix"),
         ("verify -t numpy", "Name the model"),
         ("verify -t h100 -o capture.txt", "must end in .npz"),
         ("verify -t h100 --dtype fp16 -d a100:dtype=bf16", "but the model takes bf16"),
@@ -131,7 +136,7 @@ def test_torch_on_an_accelerator(cli):
 def test_bad_input(cli, arguments, message):
     Path("junk.npz").write_text("junk")
     np.savez("arrays.npz", a=np.ones(3))
-    np.savez("future.npz", format_version=2)
+    np.savez("future.npz", format_version=3)
     outcome = cli(*arguments.split())
     assert outcome.status == 2
     assert message in outcome.err

@@ -122,6 +122,11 @@ def test_a_wide_sum_behind_a_narrow_result():
     assert (found.features["sum_format"], found.features["add_c"], found.features["block"]) == ("fp32", "end", 1)
 
 
+def test_a_custom_target_takes_the_formats_that_are_asked_for():
+    found = tw.probe("custom:block=4,align_bits=23", dtype="fp16", accumulate="fp16")
+    assert (found.accumulate, found.features["block"]) == ("fp16", 4)
+
+
 def test_promotion_is_found():
     features = tw.probe("h100:dtype=e4m3,promote_every=128").features
     assert (features["block"], features["k"], features["add_c"], features["align_bits"]) == (32, 128, "last", 13)
@@ -196,7 +201,9 @@ def test_the_device_file_is_the_device(text, tmp_path):
         ((lambda a, b, c: None,), "must hold real numbers"),
         ((Box(), "fp17"), "Unknown format"),
         ((Box(), "fp16", "e4m3"), "accumulate: e4m3 cannot be used here"),
-        (("b200:dtype=mxfp4",), "without block scales"),
+        (("h100:dtype=int8",), "covers one unit's floats"),
+        (("n150:dtype=bfp8_b",), "not independent"),
+        ((Box(), "mxfp4/nvfp4"), "the same kind of block scales"),
         (("cdua",), "may also be cuda"),
         ((7,), "A device is a name"),
     ],

@@ -10,7 +10,7 @@ import tiletwin as tw
 from tiletwin._families.matrix.device import mode_of
 from tiletwin._probing.dots import BlackBox, Formats
 from tiletwin._probing.suite import run_probes
-from tiletwin._probing.targets.lookup import gpu_device
+from tiletwin._probing.targets.devices import gpu_device
 
 u = 2.0**-24
 x, x_bf16 = 1 - 2.0**-11, 1 - 2.0**-8

@@ -7,7 +7,7 @@ import typer
 
 from tiletwin._cli import options
 from tiletwin._cli.output import FAILED, print_json, print_text
-from tiletwin._cli.probe import TARGET_HELP, Accumulate, Dtype, Instruction
+from tiletwin._cli.probe import TARGET_HELP, Accumulate, Dtype, Instruction, Shape
 
 
 def verify(
@@ -19,6 +19,7 @@ def verify(
     dtype: Dtype = None,
     accumulate: Accumulate = None,
     instruction: Instruction = None,
+    shape: Shape = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the cases' values.")] = 0,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Mismatches to print.")] = 3,
     output: Annotated[
@@ -31,7 +32,15 @@ def verify(
     from tiletwin._probing.verify import verify as run_cases
 
     found = run_cases(
-        target, device, dtype=dtype, accumulate=accumulate, instruction=instruction, seed=seed, show=show, output=output
+        target,
+        device,
+        dtype=dtype,
+        accumulate=accumulate,
+        instruction=instruction,
+        shape=shape,
+        seed=seed,
+        show=show,
+        output=output,
     )
     if as_json:
         print_json(found.as_dict() | device_data(found.device) | {"output": output})

@@ -28,6 +28,8 @@ def features_of(hypothesis: Hypothesis) -> dict[str, Setting | None]:
         "flush_results": unit.flushes_results,
         "floor": facts.get("floor"),
     }
+    if unit.scale:
+        features |= {"scale_dtype": unit.scale.name, "scale_block": unit.scale_block, "run": facts["run"]}
     return features | {
         key: value if isinstance(value, int) else str(value)
         for key, value in rule.keys.items()

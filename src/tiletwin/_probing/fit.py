@@ -1,55 +1,40 @@
 """`tiletwin.probe`: finds the arithmetic of a black box, and checks it."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from textwrap import indent
-from typing import NamedTuple
+from typing import cast
 
 from tiletwin._devices.base import Device
 from tiletwin._devices.evidence import Evidence
 from tiletwin._devices.lookup import DeviceLike
 from tiletwin._devices.settings import Setting
-from tiletwin._errors import InputError, TiletwinError
+from tiletwin._errors import InputError
+from tiletwin._families.matrix.device import MatrixDevice
 from tiletwin._families.matrix.writing import device_file_text
 from tiletwin._files.atomic import replacing
-from tiletwin._formats.catalogue import FP16
-from tiletwin._probing import questions
-from tiletwin._probing.dots import BlackBox, Dot, Example, Formats, Multiply, same_bits, same_value
+from tiletwin._probing import questions, tensix
+from tiletwin._probing.dots import Answers, BlackBox, Dot, Example, Multiply, filled, same_bits, same_value
 from tiletwin._probing.features import features_of
+from tiletwin._probing.findings import findings_of, further_differences, has_published_results, probe_blocks
 from tiletwin._probing.grouping import group_length
 from tiletwin._probing.hypothesis import Hypothesis
 from tiletwin._probing.known import gives, known_units
+from tiletwin._probing.outcome import Caveat, UnitFit, extremes_of, kind_of_difference
 from tiletwin._probing.search import RuleSearch
-from tiletwin._probing.suite import Finding, run_probes
-from tiletwin._probing.targets.base import Target
-from tiletwin._probing.targets.lookup import open_target
+from tiletwin._probing.suite import Finding
+from tiletwin._probing.targets.lookup import target_and_model
 from tiletwin._records import Record
 from tiletwin._tables import Block, Table
 from tiletwin._units.matrix.rule import RangeEnds
 
-Answers = dict[Dot, float]
-
-
-@dataclass(frozen=True)
-class Caveat(Record):
-    """A kind of input on which a device that otherwise fits is not known to give the target's bits."""
-
-    about: str
-    example: Example | None
-
-    def __str__(self) -> str:
-        if self.example is None:
-            return f"The device was not checked on {self.about}."
-        return f"The device differs on {self.about}.\n{indent(str(self.example), '  ')}"
-
 
 @dataclass(frozen=True)
 class Probed(Record):
-    """What `tiletwin.probe` has found. It prints as a table of the features."""
+    """What `tiletwin.probe` has found. It prints as tables of the 17 probes and of the features."""
 
     target: str
     dtype: str
@@ -67,14 +52,28 @@ class Probed(Record):
     """If nothing fits, a dot product on which `closest` is wrong."""
     probes: tuple[Finding, ...]
     probes_ran_on: str
-    """`target`, or `device` for recorded results, which cannot answer questions that depend on the fit."""
+    """`target`, or `device` for recorded results that do not hold the probes' sums."""
     products: int
     """How many the target was asked for."""
     _device_file: str = field(repr=False)
     known: tuple[Device, ...] = ()
     """If the target was recognised rather than fitted, the built-in modes that give its bits."""
+    expected_of: Device | None = None
+    """The device whose results the probes were held against."""
+    as_expected: bool | None = None
+    """Whether every probe that ran gave them, as did a few hundred random sums."""
+    _further: tuple[int, int] = field(default=(0, 0), repr=False)
+    _takes_c: bool = field(default=True, repr=False)
 
     def _tables(self) -> list[Block]:
+        notes = [
+            *["{} of {} further random sums differ.".format(*self._further)] * bool(self.expected_of),
+            *["The recording lacks these sums, so they ran on the fitted device."] * (self.probes_ran_on != "target"),
+            *["A library adds c afterwards, so sums with a c do not show its unit."] * (not self._takes_c),
+        ]
+        return [*probe_blocks(self.probes, self.expected_of, notes), *self._fit_blocks()]
+
+    def _fit_blocks(self) -> list[Block]:
         rows: list[tuple[str, object]] = [("target", self.target), ("formats", f"{self.dtype} into {self.accumulate}")]
         if self.device is None:
             return [
@@ -92,21 +91,15 @@ class Probed(Record):
         """Write the device as a device file."""
         if self.device is None:
             raise InputError(f"No device fits {self.target}, so there is none to save.")
+        if not self._device_file:
+            raise InputError(f"A device file cannot describe Tensix. Name the device as {self.device}")
         with replacing(Path(path)) as stream:
             stream.write(self._device_file.encode())
 
 
-class _Fit(NamedTuple):
-    hypothesis: Hypothesis
-    checked: int = 0
-    caveats: tuple[Caveat, ...] = ()
-    counter_example: Example | None = None
-    unseen: tuple[str, ...] = ()
-    known: tuple[Device, ...] = ()
-
-
-def _answers(box: BlackBox, dots: Sequence[Dot]) -> Answers:
-    return dict(zip(dots, box.ask(dots), strict=True))
+def _fitted(hypothesis: Hypothesis, checked: int, caveats: Sequence[Caveat], unseen: Sequence[str] = ()) -> UnitFit:
+    features = features_of(hypothesis) | dict.fromkeys(unseen)
+    return UnitFit(hypothesis.device(), hypothesis.unit, features, checked, tuple(caveats))
 
 
 def _wrong(hypothesis: Hypothesis, answers: Answers) -> list[Dot]:
@@ -125,34 +118,21 @@ def _with_best_ends(hypothesis: Hypothesis, answers: Answers) -> Hypothesis:
     return min(variants, key=lambda variant: sum(not same_bits(variant.predict(dot), x) for dot, x in ends))
 
 
-def _extremes(box: BlackBox) -> tuple[Answers, list[Caveat]]:
-    answers: Answers = {}
-    refused = []
-    for about, dots in (("overflow", questions.overflows), ("infinities and NaN", questions.non_finite)):
-        try:
-            answers |= _answers(box, dots(box.formats))
-        except Exception as error:  # a model in exact fractions, say, has no answer to these
-            refused.append(Caveat(f"{about}, on which the target raised {error!r}", None))
-    return answers, refused
+def _filled(answers: Answers, box: BlackBox) -> Answers:
+    """As a kernel of one shape saw them. Its zeros can change the sign of a zero, and much more on a Radeon."""
+    return answers if box.formats.scale else {filled(dot, box.step): x for dot, x in answers.items()}
 
 
-def _kind_of_difference(dot: Dot, target: float, model: float) -> str:
-    if not all(map(math.isfinite, (*dot.a, *dot.b, dot.c))):
-        return "infinities and NaN"
-    return "the sign of zero" if target == model else "overflow"
-
-
-def _caveats(hypothesis: Hypothesis, formats: Formats, answers: Answers, extremes: Answers) -> list[Caveat]:
-    seen = answers | extremes
+def _caveats(hypothesis: Hypothesis, box: BlackBox, answers: Answers, extremes: Answers) -> list[Caveat]:
+    extremes = _filled(extremes, box)
+    seen = _filled(answers, box) | extremes
     found: dict[str, Example] = {}
-    for dot, model in _answers(hypothesis.compiled(), sorted(seen, key=lambda dot: len(dot.a))).items():
+    for dot, model in hypothesis.compiled().answers(sorted(seen, key=lambda dot: len(dot.a))).items():
         if not same_bits(seen[dot], model):
-            about = _kind_of_difference(dot, seen[dot], model)
+            about = kind_of_difference(dot, seen[dot], model, is_extreme=dot in extremes)
             if not hypothesis.pads and len(dot.a) % hypothesis.unit.k:
                 about = "a k that is not a whole number of blocks"
-            elif dot not in extremes and not same_value(seen[dot], model):
-                about = "ordinary numbers"
-            found.setdefault(about, Example.of(dot, formats, seen[dot], model))
+            found.setdefault(about, Example.of(dot, box.formats, seen[dot], model))
     return [Caveat(about, example) for about, example in found.items()]
 
 
@@ -166,111 +146,129 @@ def _unseen(search: RuleSearch, hypothesis: Hypothesis) -> tuple[str, ...]:
         "flush_c": not rule.flush_c,
         "flush_results": not rule.flush_results,
     }
-    return tuple(name for name, other in others.items() if search.cannot_tell(hypothesis, name, other))
+    tried = list(others.items())
+    if search.formats.scale:  # products of such short elements may never be cut
+        tried += [
+            ("align_bits", rule.facts["align_bits"] + 1),
+            ("run", rule.facts["run"] // 2),
+            ("run", rule.facts["run"] * 2),
+        ]
+    return tuple(name for name, other in tried if search.cannot_tell(hypothesis, name, other))
 
 
-def _closest(search: RuleSearch) -> _Fit:
+def _closest(search: RuleSearch) -> UnitFit:
     sample = dict([(dot, result) for dot, result in search.answers.items() if len(dot.a) < 100][::-25])
     best = min(dict.fromkeys(search.runners_up), key=lambda hypothesis: len(_wrong(hypothesis, sample)))
+    if search.formats.scale:  # a kernel may go wrong only in its scales
+        without_scales = RuleSearch(search.formats, None)
+        without_scales.learn({dot: result for dot, result in search.answers.items() if not dot.scale_a})
+        best = without_scales.run() or best
     by_length = sorted(search.answers.items(), key=lambda answer: len(answer[0].a))
     dot, result = next(answer for answer in by_length if _wrong(best, dict([answer])))
-    return _Fit(best, counter_example=Example.of(dot, search.formats, result, best.predict(dot)))
+    return UnitFit(best.device(), counter_example=Example.of(dot, search.formats, result, best.predict(dot)))
 
 
-def _recognised(box: BlackBox, answers: Answers, partly_known: bool) -> _Fit | None:
+def _recognised(box: BlackBox, answers: Answers, partly_known: bool) -> UnitFit | None:
     formats = box.formats
     units = {x: names for x, names in known_units(formats).items() if x.unit.rule.is_partly_known == partly_known}
-    if not (fitting := [hypothesis for hypothesis in units if gives(hypothesis, answers)]):
+    so_far = _filled(answers, box)
+    if not (fitting := [hypothesis for hypothesis in units if gives(hypothesis, so_far)]):
         return None
-    dots = questions.from_zero(formats) if partly_known else questions.for_checking(formats, 0)
-    fresh = _answers(box, [dot for dot in dots if dot not in answers])
-    if not (fitting := [hypothesis for hypothesis in fitting if gives(hypothesis, fresh)]):
+    fresh = (
+        box.answers_if_held([dot for dot in questions.from_zero(formats) if dot not in answers]) if partly_known else {}
+    )
+    if not fresh:
+        dots = questions.for_checking(formats, 0)
+        fresh = box.answers([dot for dot in dots if dot not in answers and not (partly_known and dot.c)])
+    if not (fitting := [hypothesis for hypothesis in fitting if gives(hypothesis, _filled(fresh, box))]):
         return None
     if partly_known:
         caveats = [
             Caveat("a c other than zero, infinities, NaN and the sign of zero, which its rule leaves open", None)
         ]
     else:
-        extremes, refused = _extremes(box)
-        caveats = [*_caveats(fitting[0], formats, fresh, extremes), *refused]
-    return _Fit(fitting[0], len(fresh), tuple(caveats), known=tuple(name for x in fitting for name in units[x]))
+        extremes, refused = extremes_of(box)
+        caveats = [*_caveats(fitting[0], box, fresh, extremes), *refused]
+    return _fitted(fitting[0], len(fresh), caveats)._replace(known=tuple(name for x in fitting for name in units[x]))
 
 
-def _fit(box: BlackBox) -> _Fit:
-    formats, dots = box.formats, questions.for_fitting(box.formats)
-    answers = _answers(box, [dot for dot in dots if dot.c == 0])  # an emulated TPU refuses the others
-    if fit := _recognised(box, answers, partly_known=True):
+def _fit(box: BlackBox, model: Device | None) -> UnitFit:
+    formats, dots = box.formats, questions.for_fitting(box.formats) + questions.to_the_end(box.formats, box.step)
+    answers = box.answers([dot for dot in dots if dot.c == 0])  # an emulated TPU refuses the others
+    if fit := tensix.recognised(box, answers, model) or _recognised(box, answers, partly_known=True):
         return fit
-    answers |= _answers(box, [dot for dot in dots if dot.c])
+    answers |= box.answers([dot for dot in dots if dot.c])
     if fit := _recognised(box, answers, partly_known=False):
         return fit
-    search = RuleSearch(formats, group_length(box))
+    search = RuleSearch(formats, None if formats.scale else group_length(box), box.step)
     search.learn({dot: answers[dot] for dot in dots})
-    extremes, refused = _extremes(box)
+    extremes, refused = extremes_of(box)
     for number in range(questions.CHECKS):
         if (hypothesis := search.run()) is None:
             break
         hypothesis = _with_best_ends(hypothesis, search.answers | extremes)
-        fresh = _answers(box, [dot for dot in questions.for_checking(formats, number) if dot not in search.answers])
-        model = _answers(hypothesis.compiled(), list(fresh))
-        differing = {dot: result for dot, result in fresh.items() if not same_value(model[dot], result)}
+        fresh = box.answers([dot for dot in questions.for_checking(formats, number) if dot not in search.answers])
+        predicted = hypothesis.compiled().answers(list(fresh))
+        differing = {dot: result for dot, result in fresh.items() if not same_value(predicted[dot], result)}
         if not (refuting := _wrong(hypothesis, differing)):
-            caveats = _caveats(hypothesis, formats, search.answers | fresh, extremes)
-            return _Fit(
-                hypothesis, len(fresh) - len(differing), (*caveats, *refused), unseen=_unseen(search, hypothesis)
-            )
+            caveats = [*_caveats(hypothesis, box, search.answers | fresh, extremes), *refused]
+            return _fitted(hypothesis, len(fresh) - len(differing), caveats, _unseen(search, hypothesis))
         search.learn({dot: fresh[dot] for dot in refuting[:8]})
         search.runners_up.append(hypothesis)
     return _closest(search)
 
 
-def _findings(target: Target, box: BlackBox, fit: _Fit) -> tuple[Finding, ...]:
-    fitted = None if fit.counter_example else fit.hypothesis
-    if target.recorded is not None:
-        if fitted is None:
-            return ()
-        box = fitted.compiled()
-    narrow = box if box.formats.accumulate == FP16 else None
-    if narrow is None and target.with_fp16_results:
-        try:
-            narrow = BlackBox(target.with_fp16_results(), Formats(box.formats.a, box.formats.b, FP16))
-        except TiletwinError:  # the target has no such mode
-            narrow = None
-    return tuple(run_probes(box, narrow, fitted.unit if fitted else None))
-
-
 def probe(
-    fn: Multiply | DeviceLike, dtype: object = None, accumulate: object = None, *, instruction: str | None = None
+    fn: Multiply | DeviceLike,
+    dtype: object = None,
+    accumulate: object = None,
+    *,
+    instruction: str | None = None,
+    shape: Sequence[int] | str | None = None,
+    device: DeviceLike | None = None,
 ) -> Probed:
     """Find the arithmetic of a matrix unit from its results alone.
 
-    `fn(a, b, c)` must return `a @ b + c` for 2-D arrays of any shape. They are float32 (float64 for fp64), and
-    hold values of `dtype` (fp16 by default) and, for c and the result, of `accumulate` (fp32 by default). Each
-    result must depend only on its own row, column and c. `fn` may also be a device, or anything else that
-    `tiletwin probe --target` takes. For "cuda" or a device, `instruction` chooses one, such as "wgmma".
+    `fn(a, b, c)` must return `a @ b + c` for 2-D arrays. They are float32 (float64 for fp64), and hold values of
+    `dtype` (fp16 by default) and, for c and the result, of `accumulate` (fp32 by default). Each result must depend
+    only on its own row, column and c. For a `dtype` such as "mxfp4" it is `fn(a, b, c, scale_a, scale_b)`, with
+    scales as `matmul` takes them. `fn` may also be a device, or anything else that `tiletwin probe --target` takes.
+    For "cuda" or a device, `instruction` chooses one, such as "wgmma".
+
+    With `shape=(m, n, k)`, `fn` gets only an a of (m, k), a b of (k, n) and a c of (m, n). They are filled with
+    zeros, and along a longer K each result is the next call's c. With `device`, the 17 classic probes are held
+    against that device's results, and it supplies the formats that are left out.
 
     `.device` gives the same bits as `fn`, and `.features` describes it. Where several devices would, it is the
-    simplest. The rules of Radeons, TPUs and the like are recognised whole, and `.known` then names the chips.
+    simplest. The rules of Tensix, Radeons, TPUs and the like are recognised whole, and `.known` then names the chips.
     If no device fits, `.device` is None and `.counter_example` shows where the closest one fails.
     """
-    target = open_target(fn, dtype, accumulate, instruction)
-    box = BlackBox(target.multiply, target.formats)
-    fit = _fit(box)
+    target, model = target_and_model(fn, device, dtype, accumulate, instruction, shape)
+    box = BlackBox(target.multiply, target.formats, target.shape[2] if target.shape else 1)
+    fit = _fit(box, model)
     fits = fit.counter_example is None
-    device = fit.hypothesis.device()
+    if model and device is None and target.basis != "silicon" and not has_published_results(model):
+        model = None  # an emulation could only agree with itself
+    probes, ran_on = findings_of(target, box, fit, model)
+    further = further_differences(box, model) if model else (0, 0)
+    evidence = Evidence(target.basis, f"fitted to {target.name}")
     return Probed(
         target=target.name,
         dtype=target.formats.dtype,
         accumulate=target.formats.accumulate.name,
-        device=device if fits else None,
-        features=features_of(fit.hypothesis) | dict.fromkeys(fit.unseen) if fits else {},
+        device=fit.device if fits else None,
+        features=dict(fit.features or {}),
         checked=fit.checked,
         caveats=fit.caveats,
-        closest=None if fits else device,
+        closest=None if fits else fit.device,
         counter_example=fit.counter_example,
-        probes=_findings(target, box, fit),
-        probes_ran_on="target" if target.recorded is None else "device",
+        probes=probes,
+        probes_ran_on=ran_on,
         products=box.products,
-        _device_file=device_file_text(device, Evidence(target.basis, f"fitted to {target.name}")),
+        _device_file=device_file_text(cast(MatrixDevice, fit.device), evidence) if fit.unit else "",
         known=fit.known,
+        expected_of=model,
+        as_expected=not (further[0] or any(x.matches is False for x in probes)) if model else None,
+        _further=further,
+        _takes_c=target.takes_c,
     )

@@ -45,11 +45,19 @@ class Hypothesis:
             parameters["add_c"] = "last"
         elif c_last:
             k, promote_every = block, span - span % block
-        unit = Unit(kind(**parameters), k, (formats.a, formats.b), accumulate, accumulate)
+        unit = Unit(
+            kind(**parameters), k, (formats.a, formats.b), accumulate, accumulate, formats.scale, formats.scale_block
+        )
         return Hypothesis(unit, formats.accumulate, promote_every, pads)
+
+    @property
+    def formats(self) -> Formats:
+        return Formats(*self.unit.inputs, self.output, self.unit.scale, self.unit.scale_block)
 
     def predict(self, dot: Dot) -> float:
         products = list(map(Product, dot.a, dot.b))
+        if dot.scale_a:
+            products = [Product(x.a, x.b, *pair) for x, pair in zip(products, self.formats.scales(dot), strict=True)]
         if self.promote_every is None:
             total = self._chain(products, dot.c)
         else:
@@ -65,7 +73,7 @@ class Hypothesis:
         unit = self.unit
         if not unit.rule.skips_zeros:
             products = products + [Product(unit.rule.padding, 0.0)] * (-len(products) % unit.k * self.pads)
-        elif len(products) + 3 * unit.block < unit.k:
+        elif len(products) + 3 * unit.block < unit.k and not unit.scale:
             blocks = ceil_div(len(products), getattr(unit.rule, "interleave", None) or unit.block)
             unit = dataclasses.replace(unit, k=min((blocks + 1) * unit.block, unit.k))
         for start in range(0, len(products), unit.k):
@@ -77,7 +85,7 @@ class Hypothesis:
         return dataclasses.replace(self, unit=dataclasses.replace(self.unit, rule=rule))
 
     def compiled(self) -> BlackBox:
-        return BlackBox(emulation(self.device()), Formats(*self.unit.inputs, self.output))
+        return BlackBox(emulation(self.device()), self.formats)
 
     def device(self) -> MatrixDevice:
         unit = self.unit
@@ -85,6 +93,8 @@ class Hypothesis:
             unit = self.with_rule(flush_subnormals=True, flush_inputs=False, flush_c=False, flush_results=False).unit
         settings: dict[str, object] = {
             "dtype": unit.inputs,
+            "scale_dtype": unit.scale,
+            "scale_block": unit.scale_block,
             "accumulate": unit.accumulate,
             "k": None if unit.k == unit.rule.block else unit.k,
             "promote_every": self.promote_every,

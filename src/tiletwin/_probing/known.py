@@ -19,7 +19,7 @@ def known_units(formats: Formats) -> dict[Hypothesis, list[Device]]:
     for bare in catalogue.devices():
         for mode in bare._chip.modes:
             fits = (formats.a, formats.b) in mode.pairs and mode.accumulate == formats.accumulate
-            if fits and not mode.longest_k and not is_searched(mode.rule, mode.accumulate):
+            if fits and not (mode.longest_k or formats.scale) and not is_searched(mode.rule, mode.accumulate):
                 instruction = f"{mode.instruction}.k{mode.k}"
                 device = lookup.device(
                     bare, dtype=formats.dtype, accumulate=mode.accumulate, instruction=instruction, **mode.switches

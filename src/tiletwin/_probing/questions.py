@@ -1,6 +1,6 @@
 """The dots from which a device is fitted and by which it is checked.
 
-They depend on the formats alone, never on an answer, so they can all be written down for a card elsewhere.
+They depend on the formats and the shape, never on an answer, so they can all be written down for a card elsewhere.
 """
 
 import math
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tiletwin._probing import scaled_questions
 from tiletwin._probing.dots import Dot, Formats, holds, spread_out
 from tiletwin._probing.samples import as_dots, carrying, lowest, numbers, operands, safe_top, with_specials
 from tiletwin._units.matrix.rule import MOST_ALIGN_BITS
@@ -97,13 +98,22 @@ def _random(formats: Formats, rng: np.random.Generator, sizes: dict[int, int]) -
 def for_fitting(formats: Formats) -> list[Dot]:
     rng = np.random.default_rng(0)
     designed = filter(None, (*_ladders(formats), *_underflows(formats, rng)))
-    return list(dict.fromkeys((*designed, *_random(formats, rng, {1: 12, 2: 24, 3: 24, 7: 8, 24: 6, 70: 4, 300: 1}))))
+    dots = [*designed, *_random(formats, rng, {1: 12, 2: 24, 3: 24, 7: 8, 24: 6, 70: 4, 300: 1})]
+    return list(dict.fromkeys(dots + (scaled_questions.for_fitting(formats, rng) if formats.scale else [])))
 
 
 def for_checking(formats: Formats, number: int) -> list[Dot]:
     rng = np.random.default_rng([1, number])
     sizes = {1: 24, 2: 48, 3: 48, 4: 48, 5: 24, 8: 32, 16: 24, 33: 12, 64: 8, 130: 6, 520: 2}
-    return list(_random(formats, rng, sizes))
+    return [*_random(formats, rng, sizes), *(scaled_questions.for_checking(formats, rng) if formats.scale else [])]
+
+
+def to_the_end(formats: Formats, k: int) -> list[Dot]:
+    """For a kernel of one shape: dots that end with its tile, so that no zeros follow and shorten their sums."""
+    if k == 1 or formats.scale:  # the dots with scales fill their blocks already
+        return []
+    dots = _random(formats, np.random.default_rng(7), {2: 16, min(k, 4): 16})
+    return [spread_out(dot, range(k - len(dot.a), k)) for dot in dots]
 
 
 def from_zero(formats: Formats) -> list[Dot]:
@@ -119,9 +129,10 @@ def overflows(formats: Formats) -> list[Dot]:
     dots = [formats.dot([sign * 2.0**formats.highest], sign * largest) for sign in (1, -1)]
     for k in (1, 4):
         dots += as_dots(operands(rng, formats, (2, k, 12), formats.accumulate.emax, 2))
-    return list(filter(None, dots))
+    return [*filter(None, dots), *(scaled_questions.overflows(formats, rng) if formats.scale else [])]
 
 
 def non_finite(formats: Formats) -> list[Dot]:
     rng = np.random.default_rng(3)
-    return as_dots(with_specials(rng, formats, operands(rng, formats, (8, 3, 12), 0, 4), 0.15))
+    dots = as_dots(with_specials(rng, formats, operands(rng, formats, (8, 3, 12), 0, 4), 0.15))
+    return dots + (scaled_questions.non_finite(formats, rng) if formats.scale else [])

@@ -1,10 +1,11 @@
 """Seeded random operands that aim at cuts, ties, carries, cancellation and the ends of the range."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from tiletwin._arrays import Array
+from tiletwin._arrays import Array, padded
 from tiletwin._formats.catalogue import Format
 from tiletwin._probing.dots import Dot, Formats
 
@@ -100,11 +101,38 @@ def with_specials(rng: np.random.Generator, formats: Formats, arrays: Operands, 
     return arrays
 
 
-def as_dots(arrays: Operands) -> list[Dot]:
-    a, b, c = arrays
-    columns = list(map(tuple, b.T.tolist()))
+def with_scales(
+    rng: np.random.Generator, formats: Formats, arrays: Operands, shift: int, spread: int
+) -> tuple[Array, ...]:
+    """a, b, c and block scales whose products are from about `2^shift` down `spread` binades. c moves with them."""
+    fmt, block = formats.scale, formats.scale_block
+    assert fmt
+    assert block
+    a, b, c = padded(arrays[0], 1, block), padded(arrays[1], 0, block), arrays[2]
+    least, blocks = fmt.emin - fmt.fraction_bits, len(b) // block
+    shift = min(max(shift, 2 * least), 2 * fmt.emax)
+
+    def scales(top: int, below: int, shape: tuple[int, int]) -> Array:
+        values = np.abs(numbers(rng, fmt, (top - rng.integers(0, below + 1, shape)).clip(least)))
+        return np.asarray(values * ((rng.random(shape) > 0.02) | (not fmt.fraction_bits)), a.dtype)  # ue8m0 has no 0
+
+    scale_a = scales(shift // 2, spread // 2, (len(a), blocks))
+    scale_b = scales(shift - shift // 2, (spread + 1) // 2, (blocks, b.shape[1]))
+    with np.errstate(all="ignore"):
+        moved = np.where(np.isfinite(c), _truncated(np.ldexp(c.astype(np.float64), shift), formats.accumulate), c)
+    return a, b, moved.astype(c.dtype), scale_a, scale_b
+
+
+def as_dots(arrays: Sequence[Array]) -> list[Dot]:
+    """From a, b and c, and then any block scales."""
+    a, b, c, *scales = arrays
+    scale_a, scale_b = scales or (a[:, :0], b[:0])
+    rows, columns = (
+        list(zip(map(tuple, values.tolist()), map(tuple, factors.tolist()), strict=True))
+        for values, factors in ((a, scale_a), (b.T, scale_b.T))
+    )
     return [
-        Dot(tuple(row), column, start)
-        for row, starts in zip(a.tolist(), c.tolist(), strict=True)
-        for column, start in zip(columns, starts, strict=True)
+        Dot(row, column, start, of_row, of_column)
+        for (row, of_row), starts in zip(rows, c.tolist(), strict=True)
+        for (column, of_column), start in zip(columns, starts, strict=True)
     ]

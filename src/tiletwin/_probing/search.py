@@ -20,6 +20,7 @@ from tiletwin._probing.space import BETWEEN_BLOCKS, Option, RuleSpace, bystander
 # Work is counted in products of the plain model, not in seconds, so that the outcome is the same everywhere.
 _WORK_PER_FAMILY = 150_000
 _WORK_IN_ALL = 900_000
+_WITH_SCALES = 4  # a dot must then span blocks to tell anything
 _WORK_PER_DOT = 3
 _SPOT_CHECKS = 3
 
@@ -35,8 +36,8 @@ class _OutOfWorkError(Exception):
 
 
 class RuleSearch:
-    def __init__(self, formats: Formats, group: int | None) -> None:
-        self.formats, self.group = formats, group
+    def __init__(self, formats: Formats, group: int | None, step: int = 1) -> None:
+        self.formats, self.group, self.step = formats, group, step
         self.answers: dict[Dot, float] = {}
         self.runners_up: list[Hypothesis] = []
         """Those that got past the refuters of their time, and then met a new one."""
@@ -50,10 +51,11 @@ class RuleSearch:
         self._all.sort(key=lambda answer: (-len(answer.bystanders - BETWEEN_BLOCKS), len(answer.dot.a)))
 
     def run(self) -> Hypothesis | None:
+        factor = _WITH_SCALES if self.formats.scale else 1
         for family in self._families():
-            if self._work > _WORK_IN_ALL:
+            if self._work > factor * _WORK_IN_ALL:
                 break
-            self._limit = min(self._work + _WORK_PER_FAMILY, _WORK_IN_ALL)
+            self._limit = min(self._work + factor * _WORK_PER_FAMILY, factor * _WORK_IN_ALL)
             try:
                 found = _Descent(self, family).choose(0, family.fixed)
             except _OutOfWorkError:
@@ -64,15 +66,18 @@ class RuleSearch:
 
     def cannot_tell(self, hypothesis: Hypothesis, choice: str, other: object) -> bool:
         """Whether another value of one parameter would give every answer too."""
-        variant = hypothesis.with_rule(**{choice: other})
+        try:
+            variant = hypothesis.with_rule(**{choice: other})
+        except DeviceError:  # no unit could have that value
+            return False
         telling = (answer for answer in (*self._refuters, *self._all) if choice not in answer.bystanders)
         return all(same_value(variant.predict(answer.dot), answer.result) for answer in telling)
 
     def _families(self) -> Iterator[RuleSpace]:
         fmt = self.formats.accumulate
-        own = families(self.formats, fmt, self.group, self.answers)
+        own = families(self.formats, fmt, self.group, self.step, self.answers)
         # Libraries sum in fp32, and only then round to a narrow result. Most do so in a plain chain.
-        wide = iter(()) if fmt.holds(FP32) else families(self.formats, FP32, self.group, self.answers)
+        wide = iter(()) if fmt.holds(FP32) else families(self.formats, FP32, self.group, self.step, self.answers)
         return itertools.chain(itertools.islice(wide, 2), own, wide)
 
     def agrees(self, hypothesis: Hypothesis, answer: _Answer) -> bool:

@@ -30,6 +30,12 @@ class Finding(Record):
     scale: float = 1.0
     """The power of two by which the sums were multiplied to bring them within the formats' range."""
     examples: tuple[Example, ...] = ()
+    expected: tuple[float, ...] = ()
+    """The results of the device that the target is held against, if there is one."""
+    expected_from: str | None = None
+    """`published` where the suite's authors give the results for that card, and otherwise `model`."""
+    matches: bool | None = None
+    """None unless there are both results and expected ones."""
 
 
 class _Sum(NamedTuple):
@@ -46,8 +52,8 @@ class _Plan(NamedTuple):
 class _Known:
     """The quantities from which the inputs are derived."""
 
-    def __init__(self, formats: Formats, unit: Unit | None) -> None:
-        self.formats, self.unit = formats, unit
+    def __init__(self, formats: Formats, unit: Unit | None, is_fitted: bool) -> None:
+        self.formats, self.unit, self.is_fitted = formats, unit, is_fitted
         facts = unit.rule.facts if unit else {}
         kept = facts.get("result_bits") or formats.accumulate.fraction_bits
         self.u = 2.0 ** -(min(kept, formats.accumulate.fraction_bits) + 1)
@@ -176,7 +182,7 @@ def _nearest(known: _Known) -> _Plan:
 
 
 def _guard_digits(known: _Known) -> _Plan:
-    fitted = f" (alignment keeps {known.align_bits} bits)" if known.align_bits else ""
+    fitted = f" (alignment keeps {known.align_bits} bits)" if known.align_bits and known.is_fitted else ""
     read = _whether([known.u], f"a bit below the result's last is kept{fitted}", f"none{fitted}")
     return _Plan([_Sum([1], known.u - 1)], read)
 
@@ -285,14 +291,14 @@ def _scaled(known: _Known, plan: _Plan, may_scale: bool) -> tuple[float, list[Do
     return found[0] if found else None
 
 
-def run_probes(box: BlackBox, narrow: BlackBox | None, unit: Unit | None) -> Iterator[Finding]:
-    """`narrow` is the same target with fp16 results, and `unit` is what has been fitted to `box`."""
+def run_probes(box: BlackBox, narrow: BlackBox | None, unit: Unit | None, is_fitted: bool = True) -> Iterator[Finding]:
+    """`narrow` is the same target with fp16 results. `unit` has been fitted to `box`, or else is expected of it."""
     for name, title, make_plan, needs_narrow in _PROBES:
         asked = narrow if needs_narrow and (name, box.formats.accumulate) != ("C3", FP64) else box
         if asked is None:
             yield Finding(name, title, "does not apply: it needs fp16 results")
             continue
-        known = _Known(asked.formats, unit)
+        known = _Known(asked.formats, unit, is_fitted)
         plan = make_plan(known)
         scaled = plan and _scaled(known, plan, may_scale=not name.startswith("A"))
         if not plan or not scaled:

@@ -19,6 +19,12 @@ class Call(NamedTuple):
     b: Array
     c: Array
     d: Array | None = None
+    scales: tuple[Array, ...] = ()
+    """Of a and of b, if the formats have them."""
+
+    @property
+    def arguments(self) -> tuple[Array, ...]:
+        return self.a, self.b, self.c, *self.scales
 
 
 @dataclass(frozen=True)
@@ -35,19 +41,25 @@ class Target:
     with_fp16_results: Callable[[], Multiply] | None = None
     recorded: list[Call] | None = None
     """The only calls that it can answer."""
+    shape: tuple[int, int, int] | None = None
+    """The m, n and k of the kernel behind `multiply`, if it takes no others."""
 
 
-def guarded(fn: Multiply, name: str) -> Multiply:
+def guarded(fn: Multiply, name: str, hint: str = "") -> Multiply:
     """For someone else's code, whose failure must not look like a mismatch."""
 
-    def multiply(a: Array, b: Array, c: Array) -> object:
+    def multiply(a: Array, b: Array, c: Array, *scales: Array) -> object:
         try:
-            return fn(a, b, c)
+            return fn(a, b, c, *scales)
         except (Exception, SystemExit) as error:
-            raise InputError(f"{name} raised {error!r} for shapes {a.shape}, {b.shape} and {c.shape}.") from error
+            shapes = f"{a.shape}, {b.shape} and {c.shape}" + ", with scale_a and scale_b" * bool(scales)
+            raise InputError(f"{name} raised {error!r} for shapes {shapes}. {hint}".strip()) from error
 
     return multiply
 
 
 def emulation(device: Device) -> Multiply:
-    return lambda a, b, c: matmul(a, b, c, device, threads=1)
+    def multiply(a: Array, b: Array, c: Array, scale_a: Array | None = None, scale_b: Array | None = None) -> object:
+        return matmul(a, b, c, device, scale_a=scale_a, scale_b=scale_b, threads=1)
+
+    return multiply

@@ -16,7 +16,7 @@ _TILE = 64  # BLAS has other kernels, with other orders of addition, for vectors
 
 def numpy_target(formats: Formats) -> Target:
     fmt = formats.accumulate
-    if fmt not in (FP16, FP32, FP64) or not (fmt.holds(formats.a) and fmt.holds(formats.b)):
+    if formats.scale or fmt not in (FP16, FP32, FP64) or not (fmt.holds(formats.a) and fmt.holds(formats.b)):
         raise NotModelledError(f"NumPy multiplies in fp16, fp32 or fp64, so it cannot take {formats}.")
 
     def multiply(a: Array, b: Array, c: Array) -> Array:
@@ -31,6 +31,8 @@ def torch_target(formats: Formats, device_name: str) -> Target:
     from tiletwin._probing.targets import runner
 
     names = [fmt.name for fmt in (formats.a, formats.b, formats.accumulate)]
+    if formats.scale:
+        raise NotModelledError(f"The torch target takes no block scales. For {formats.dtype}, write a kit (--kit).")
     for name in set(names) - runner.TYPES.keys():
         raise NotModelledError(f"PyTorch has no matmul in {name}. Choices: {', '.join(runner.TYPES)}.")
     if not device_name and runner.accelerator() is None:

@@ -14,7 +14,7 @@ from tiletwin._probing.targets import runner
 from tiletwin._probing.targets.base import emulation
 from tiletwin._probing.targets.cuda import cuda_target
 from tiletwin._probing.targets.cuda.instructions import PtxInstruction
-from tiletwin._probing.targets.lookup import gpu_device
+from tiletwin._probing.targets.devices import gpu_device
 from tiletwin.testing import cuda_generator
 from tiletwin.torch._card.calls import TorchCall
 from tiletwin.torch._run import emulate

@@ -21,7 +21,7 @@ from tiletwin._models.schedules import ProductKind, Schedules, add_schedules, sc
 from tiletwin._ops.op_call import read_call
 from tiletwin._probing.dots import Multiply, checked_call
 from tiletwin._probing.targets.cuda.instructions import PtxInstruction, instructions
-from tiletwin._probing.targets.lookup import gpu_device
+from tiletwin._probing.targets.devices import gpu_device
 from tiletwin._probing.verify import CaseOutcome, Verification, edge_cases
 from tiletwin._scoring.compare import differing
 from tiletwin.torch._card.calls import TorchCall, torch_calls

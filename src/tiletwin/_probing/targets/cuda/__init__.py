@@ -4,7 +4,7 @@ from functools import partial
 
 from tiletwin._devices import lookup
 from tiletwin._devices.settings import integer
-from tiletwin._errors import DeviceError
+from tiletwin._errors import DeviceError, NotModelledError
 from tiletwin._families.matrix.mnemonics import parse_instruction
 from tiletwin._formats.catalogue import FP16
 from tiletwin._probing.dots import Formats, Multiply
@@ -25,6 +25,10 @@ def _chip(capability: int) -> str | None:
 
 
 def cuda_target(formats: Formats, instruction: str | None, number: str) -> Target:
+    if formats.scale:
+        raise NotModelledError(
+            f"There is no probing kernel with block scales. For {formats.dtype}, write a kit (--kit)."
+        )
     wanted = parse_instruction(instruction) if instruction else None
     card = driver.CudaCard(integer(number or 0))
     chosen = choose(card.capability, formats, wanted and wanted.family, wanted and wanted.k)
