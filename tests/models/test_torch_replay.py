@@ -93,3 +93,12 @@ def test_layers_that_share_a_plan_keep_their_own_overrides_and_saved_inputs(tmp_
         expected = tw.matmul(expected, layer.weight.T, device="h100", dtype=dtype)
     same(found, expected)
     assert [path.name for path in tmp_path.iterdir()] == ["2.mm.matmul.npz"]
+
+
+@pytest.mark.parametrize(("outputs", "is_alone"), [(64, True), (1024, False)])
+def test_only_a_long_replay_wakes_other_threads(replays, outputs, is_alone):
+    inputs, weight = draws(1, 576), torch.nn.Parameter(draws(outputs, 576)[0], False)
+    with tw.torch.emulate("a100", threads=2):
+        found = [F.linear(x, weight) for x in inputs]
+    assert replays.call_args.kwargs == {"alone": is_alone}
+    same(found[-1], tw.linear(inputs[-1], weight, device=A100).bfloat16())

@@ -13,6 +13,8 @@ from tiletwin._replay.traced import UnrecordableError
 _PLAIN_CALLS = 2
 """Recording costs several calls, which a layout that comes once or twice would not earn back."""
 _MOST_LAYOUTS = 256
+_LEAST_SHARED_BYTES = 2**20
+"""Helpers sleep between calls, and waking one costs more than its share of a smaller call."""
 _MOST_TOUCHED_BYTES = 2**26
 """Python's share of a larger call is slight, and Ctrl-C could not stop its replay."""
 
@@ -48,7 +50,7 @@ class Replayed:
             return self._function(*arrays)
         assert known.result
         result = np.empty(*known.result)
-        known.run([x.ctypes.data for x in (*arrays, result)])
+        known.run([x.ctypes.data for x in (*arrays, result)], alone=known.touched_bytes < _LEAST_SHARED_BYTES)
         return result
 
     def _recorded(self, arrays: tuple[Array, ...]) -> Replay | str:
