@@ -206,7 +206,7 @@ class Owner:
         return Rows(self.type, self.shape, self.byte_count)
 
 
-class Outcome(NamedTuple):
+class Aftermath(NamedTuple):
     """What a graph leaves behind in a buffer."""
 
     written: list[list[int]]
@@ -260,7 +260,7 @@ class DeviceBuffer:
         if store:
             self._stores[start] = end, store
 
-    def outcome(self, results: Iterable[Owner]) -> Outcome:
+    def outcome(self, results: Iterable[Owner]) -> Aftermath:
         """Of a graph that has just run, and gave these results."""
         ranges = {(owner.start, owner.start + owner.byte_count) for owner in results if owner.byte_count}
         written: list[list[int]] = []
@@ -269,9 +269,9 @@ class DeviceBuffer:
                 written[-1][1] = max(written[-1][1], end)
             else:
                 written.append([start, end])
-        return Outcome(written, {start: held for start, held in self._stores.items() if (start, held[0]) in ranges})
+        return Aftermath(written, {start: held for start, held in self._stores.items() if (start, held[0]) in ranges})
 
-    def restore(self, outcome: Outcome) -> None:
+    def restore(self, outcome: Aftermath) -> None:
         for start, end in outcome.written:
             self._put(start, end, None)
         for start, held in outcome.stores.items():

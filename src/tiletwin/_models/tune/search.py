@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     passes: bool
 
 
-class _Plan(NamedTuple):
+class _Mixture(NamedTuple):
     cost: float
     error: float
     picks: Picks
@@ -80,12 +80,12 @@ class FormatSearch:
         whole = self._seen[probe].error - floor
         return [min(max(x / whole, 0.01 / len(added)), 1) for x in added]  # noise can make a part negative
 
-    def _plans(self, shares: list[float]) -> list[_Plan]:
+    def _plans(self, shares: list[float]) -> list[_Mixture]:
         """The mixtures that no other is predicted to beat in both cost and error, the quickest first."""
-        plans = [_Plan(0, 0, ())]
+        plans = [_Mixture(0, 0, ())]
         for costs, share in zip(self._costs, shares, strict=True):
             longer = sorted(
-                _Plan(plan.cost + costs[pick], plan.error + share * min(noise, 1e9), (*plan.picks, pick))
+                _Mixture(plan.cost + costs[pick], plan.error + share * min(noise, 1e9), (*plan.picks, pick))
                 for plan in plans
                 for pick, noise in self._noise.items()
                 if costs[pick] < math.inf
@@ -97,8 +97,8 @@ class FormatSearch:
             plans = plans[:: len(plans) // _MOST_PLANS + 1]
         return plans
 
-    def _bisect(self, plans: list[_Plan]) -> None:
-        def quicker() -> list[_Plan]:
+    def _bisect(self, plans: list[_Mixture]) -> None:
+        def quicker() -> list[_Mixture]:
             limit = self._cost(self._best() or ())
             return [plan for plan in plans if plan.cost * _WORTHWHILE < limit and plan.picks not in self._seen]
 
