@@ -360,6 +360,14 @@ def test_ggmls_batches_differ_where_a_scale_spans_them(files):
     assert result.ranking[0] == "blk.1"
 
 
+@pytest.mark.parametrize(("batch", "kernel"), [(12, "mmf"), (1, "mmvf")])
+def test_llama_cpps_batches_part_where_its_kernel_changes(files, batch, kernel):
+    found = in_ggml(files["F16"], "h100:preset=llama.cpp", TEXT[:25], against_batch=batch).divergence
+    assert (found.first_op.name, found.first_op.settings["kernel"]) == ("blk.0.attn_q", ("cublas", kernel))
+    assert any("cuBLAS takes K in order" in caveat for caveat in found.caveats)
+    assert not any("no preset" in caveat for caveat in found.caveats)
+
+
 def test_ggmls_tokens_spell_the_text(files):
     assert "你好 <b>" in "".join(token.text for token in in_ggml(files["F16"], "h100", "你好 <b>.").tokens)
 

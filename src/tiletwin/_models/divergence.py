@@ -91,6 +91,12 @@ def _differences(ours: dict[str, Device], theirs: dict[str, Device]) -> dict[str
     return found
 
 
+def _launch_differences(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, tuple[str, str]]:
+    pairs = {key: (ours.get(key, _UNSET), theirs.get(key, _UNSET)) for key in ours | theirs}
+    found = {key: (a, b) for key, (a, b) in pairs.items() if a != b}
+    return {"kernel": found["kernel"]} if "kernel" in found else found  # two kernels' parameters do not correspond
+
+
 def _why(ours: TracedOp, theirs: TracedOp, settings: dict[str, tuple[str, str]], across_batches: bool) -> str:
     """For an op whose inputs agree."""
     if ours.devices is None and theirs.devices is None:
@@ -117,6 +123,7 @@ def _first_op(
     ours: TracedOp, theirs: TracedOp, differs: Array, same_inputs: bool, unmatched: str, across_batches: bool
 ) -> FirstOp:
     settings = _differences(ours.devices, theirs.devices) if ours.devices and theirs.devices else {}
+    settings = _launch_differences(ours.launch, theirs.launch) | settings
     if same_inputs:
         why = _why(ours, theirs, settings, across_batches)
         if names := list(dict.fromkeys(filter(None, (ours.approximate_on, theirs.approximate_on)))):
@@ -136,11 +143,12 @@ def _caveats(op: TracedOp, across_batches: bool) -> Iterable[str]:
     if op.devices is None:
         yield f"{op.site.op} ran on the CPU, and not as on a card"
         return
+    yield from (f"assumed: {choice}" for choice in op.assumed)
     if op.approximate_on:
         yield f"{op.site.op} is approximate on {op.approximate_on}"
     for name, device in op.devices.items():
         yield from (f"assumed: {choice}" for choice in device.evidence.assumed)
-        if across_batches and name in _PRODUCTS and not device._preset:
+        if across_batches and name in _PRODUCTS and not (device._preset or op.launch):
             yield "assumed: with no preset a product has one schedule at every batch size, which no library promises"
 
 

@@ -1,7 +1,7 @@
 """A fingerprint of every op of a run, from which two runs' first difference is found."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,10 @@ class TracedOp(NamedTuple):
     """The resolved device of each of our ops that it ran. None on the CPU."""
     approximate_on: str | None
     """The device's name, if the op is not modelled to the bit there."""
+    launch: dict[str, str]
+    """What a frontend's own model of a library chose."""
+    assumed: list[str]
+    """By that model."""
 
 
 class OpTrace:
@@ -62,12 +66,16 @@ class OpTrace:
         self._same_shapes = same_shapes
         self._devices: dict[str, Device] = {}
         self._approximate_on: str | None = None
+        self._launch: tuple[dict[str, str], list[str]] = {}, []
 
     def resolved(self, name: str, device: Device) -> None:
         self._devices.setdefault(name, device)
 
     def approximated(self, device: Device) -> None:
         self._approximate_on = device.name
+
+    def launched(self, choices: Mapping[str, object], assumed: Collection[str]) -> None:
+        self._launch = {key: str(x) for key, x in choices.items()}, sorted(assumed)
 
     def saw(self, site: Site, operands: Sequence[object], result: Array) -> None:
         self.add(site, operands, result)
@@ -83,6 +91,7 @@ class OpTrace:
     ) -> None:
         devices, self._devices = self._devices, {}
         approximate_on, self._approximate_on = self._approximate_on, None
+        launch, self._launch = self._launch, ({}, [])
         if not result.size:
             return
         arrays = [x for x in operands if isinstance(x, np.ndarray) and x.size]
@@ -90,4 +99,4 @@ class OpTrace:
         # One narrow number is too likely to be another row's too, so a reduction's is tied to its input.
         if output.width == 1 and arrays and arrays[0].shape[:-1] == result.shape[:-1]:
             np.add(output.hashes, inputs[0].hashes * np.uint64(3), out=output.hashes)
-        self.ops.append(TracedOp(site, inputs, output, None if on_cpu else devices, approximate_on))
+        self.ops.append(TracedOp(site, inputs, output, None if on_cpu else devices, approximate_on, *launch))

@@ -1,6 +1,6 @@
 """How a comparison sees each op of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from tiletwin._arrays import Array
@@ -16,6 +16,9 @@ class Watcher(Protocol):
 
     def approximated(self, device: Device) -> None:
         """Some step of the op that `saw` is given next is not modelled to the bit."""
+
+    def launched(self, choices: Mapping[str, object], assumed: Collection[str]) -> None:
+        """For that op, the frontend's own model of a library has chosen a `kernel`, and perhaps its parameters."""
 
     def saw(self, site: Site, operands: Sequence[object], result: Array) -> None:
         """The arrays are lent only for the call. Operands that are not arrays are ignored."""

@@ -1,6 +1,6 @@
 """Gives a trace the part of each GGML op that does not depend on how the tokens were cut into batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -29,6 +29,9 @@ class GraphWatcher:
 
     def approximated(self, device: Device) -> None:
         self._notices.append(partial(self._trace.approximated, device))
+
+    def launched(self, choices: Mapping[str, object], assumed: Collection[str]) -> None:
+        self._notices.append(partial(self._trace.launched, choices, assumed))
 
     def _add(self, site: Site, operands: Sequence[object], result: Array, notices: _Notices, is_padded: bool) -> None:
         for tell in notices:

@@ -159,10 +159,8 @@ class CudaProduct:
             launch = launch_for(alone) if call.kind == "F32" else KernelLaunch("cublas")
         if launch.kernel in ("mmf", "cublas"):
             settings = _tensor_core_settings(call, launch)
-            if launch.kernel == "cublas":
-                unit.ledger.assumed.add(
-                    f"cuBLAS takes K in order on the tensor cores, with no split, in {settings['dtype']}"
-                )
+            in_order = f"cuBLAS takes K in order on the tensor cores, with no split, in {settings['dtype']}"
+            self._tell({"kernel": launch.kernel}, [in_order] * (launch.kernel == "cublas"))
             unit = unit.given(**settings)
             return unit.matmul(x, held_operand(unit, store, view) if self._is_weight else transposed(store.read(view)))
 
@@ -174,17 +172,22 @@ class CudaProduct:
         self._note(launch, len(x))
         weights = store.forms.values((view, "panels"), lay_out) if self._is_weight else lay_out()
         is_streamed = launch.kernel == "mmq" and not launch.is_whole
+        self._tell(launch._asdict() | ({"sms": call.sms} if is_streamed else {}), [])
         columns = is_streamed and self._stream.columns(number, start, len(x))
         parts = stream_parts(self._stream, call.rows, columns) if columns else None
         return multiply(call, launch, weights, x, unit.threads, parts)
+
+    def _tell(self, choices: dict[str, object], assumed: list[str]) -> None:
+        ledger = self._unit.ledger
+        ledger.assumed.update(assumed)
+        if ledger.watcher:
+            ledger.watcher.launched(choices, [*self._assumed, *assumed])
 
     def _note(self, launch: KernelLaunch, tokens: int) -> None:
         """The time is that of the plain product in the same or a 16-bit format."""
         unit, call = self._unit, self._call
         zero = np.zeros((), FLOATS.get(call.kind, np.float16))
         unit.price(np.broadcast_to(zero, (tokens, call.depth)), np.broadcast_to(zero, (call.depth, call.rows)))
-        if unit.ledger.watcher:
-            unit.ledger.watcher.resolved("matmul", unit.device.replace(preset=llama_cpp.NAME, kernel=launch.kernel))
         if unit.saves_inputs:
             warnings.warn(
                 f"Inputs of llama.cpp's own kernel {launch.kernel} are not saved: no op replays it.", stacklevel=1
