@@ -37,6 +37,12 @@ class Watcher:
     def resolved(self, name, device):
         pass
 
+    def approximated(self, device):
+        pass
+
+    def launched(self, choices, assumed):
+        pass
+
     def saw(self, site, operands, result):
         self.ops[site.op] += 1
 
