@@ -100,6 +100,16 @@ def test_every_bit_of_a_ragged_product(scaling, rule):
     assert_same_bits(tw.matmul(x, w.T, bias, device=device, out_dtype="bf16"), rounded)
 
 
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize("chip", ["h100", "b200"])
+def test_a_bias_follows_the_scales_in_a_layer_large_enough_for_the_filter(chip, scaling):
+    x, w = tw.testing.random((70, 512), seed=1) * 900, tw.testing.random((128, 512), seed=2)
+    bias, device = tw.testing.random((128,), seed=3) * 2e4, f"{chip}:scaling={scaling}"
+    wanted = tw.linear(x, w, device=device) + bias
+    assert_same_bits(tw.linear(x, w, bias, device=device, out_dtype="bf16"), wanted.astype(ml_dtypes.bfloat16))
+    assert_same_bits(tw.linear(x, w, bias, device=device, activation="relu"), np.maximum(wanted, 0))
+
+
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_shapes(scaling):
     device, a, b = f"h100:scaling={scaling}", spread_out(120, 150, 1), spread_out(70, 150, 2).T

@@ -42,3 +42,11 @@ def test_a_kind_that_overflows_does_not_hold_the_others_back():
 def test_one_run_is_enough_if_the_quickest_passes_and_none_may_pass():
     assert searched([[2, 1], [1, 2]], [[0, 1], [0, 1]], 5) == ([2], 1)
     assert searched([[2, 1], [2, 1]], [[1, 2], [1, 2]], 0.5)[0] == []
+
+
+def test_kinds_that_no_coarse_format_quickens_cost_no_runs():
+    """As with a small bf16 model on a large card, where only the output layer gains from fp8."""
+    costs, errors = [[4, 1, 2]] * 7 + [[4, 2, 1]], [[1e-4, 1.1e-4, 1e-2]] * 8
+    found, runs = searched(costs, errors, 5e-3)
+    assert min(found) == 9
+    assert runs <= 4

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import tiletwin as tw
 import tiletwin.ggml
@@ -45,6 +46,17 @@ def test_a_gradient_on_the_right_is_the_one_in_e5m2():
     with tw.torch.emulate("h100:scaling=tensor"):
         (x @ w).backward(grad)
     same(w.grad, x.T, grad, "h100:scaling=tensor,dtype=e4m3/e5m2,promote_every=128")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_second_forward_pass_is_not_taken_for_a_gradients(reentrant):
+    model, grads = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)), []
+    for forward in (model, lambda x: checkpoint(model, x, use_reentrant=reentrant)):
+        model.zero_grad()
+        with tw.torch.emulate("h100:scaling=tensor"):
+            forward(draws(16, 64).requires_grad_()).square().sum().backward()
+        grads.append([x.grad for x in model.parameters()])
+    assert all(map(torch.equal, *grads))
 
 
 def test_under_the_preset_a_layer_returns_its_own_format():

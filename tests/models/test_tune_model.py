@@ -1,6 +1,7 @@
 """`tune` on whole models."""
 
 import json
+import re
 import shlex
 from collections import OrderedDict
 
@@ -70,6 +71,13 @@ def test_a_loose_gate_takes_the_quickest_and_its_time_is_the_cost_models(planted
     assert found.best.seconds == pytest.approx(4 * one.seconds)
 
 
+def test_where_nothing_is_quicker_the_device_stays_as_it_is():
+    found = tw.tune(nn.Linear(64, 64).bfloat16(), torch.ones(4, 64).bfloat16(), device="h100", gate="kl<=1")
+    assert found.best is found.untuned
+    assert "overrides" not in found.code
+    assert "price_tokens" in found.summary
+
+
 def test_settings_that_were_made_stay_and_none_may_pass(planted):
     found = tw.tune(*planted, device="h100:dtype=e4m3", gate="kl<=1e-9")
     assert found.best is None
@@ -115,5 +123,7 @@ def test_the_command_tunes_a_gguf_file(files, cli):
     assert found["best"]["kl_divergence"] > found["untuned"]["kl_divergence"]
     assert found["report"]["unused_selectors"] == []
     assert cli(*shlex.split(found["code"].replace("\\\n", ""))[1:], "-n", "1").status == 0
-    assert cli(*words[:3], "h100:dtype=e4m3", *words[4:], "--gate", "kl<=0", "--all").status == 1
+    failed = cli(*words[:3], "h100:dtype=e4m3", *words[4:], "--gate", "kl<=0", "--all")
+    assert failed.status == 1
+    assert re.search(r"fails +A A A.*\nA +scaling=(row|block)", failed.out, re.DOTALL)
     assert cli(*words[:4], "--gate", "kl<=1").status == 2

@@ -81,6 +81,8 @@ def tune(
         return found, ledger
 
     def code(overrides: dict[str, str]) -> str:
+        if not overrides:
+            return f"run = tiletwin.torch.emulate({str(chosen)!r})"
         lines = ["overrides = {", *(f"    {key!r}: {value!r}," for key, value in overrides.items()), "}"]
         return "\n".join([*lines, f"run = tiletwin.torch.emulate({str(chosen)!r}, overrides=overrides)"])
 

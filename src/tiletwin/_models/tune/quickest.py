@@ -3,7 +3,8 @@
 import math
 import numbers
 import shlex
-from collections.abc import Callable, Mapping
+import string
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tiletwin._devices.base import Device
@@ -25,6 +26,7 @@ ModelRunner = Callable[[dict[str, str]], tuple[Predictions, Ledger]]
 """Runs the model once under these overrides, with a ledger that `keeps_sites`."""
 MOST_KINDS = 64
 _MOST_TOKENS = 2**24
+_MANY_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -78,15 +80,20 @@ class ModelTuning(Record):
             Table(("run", *header), [(name, *trial._cells()) for name, trial in runs]),
         ]
         if every:
-            rows = [(*x._cells(), _brief(x.overrides)) for x in self.trials]
-            blocks.append(Table((*header, "settings"), rows))
+            blocks += _every_run(self.trials, header)
         return [*blocks, self.summary, self.code]
 
 
-def _brief(overrides: Mapping[str, str]) -> str:
-    values = list(overrides.values())
-    usual = max(values, key=values.count, default="untuned")
-    return "; ".join([usual, *(f"{selector}:{x}" for selector, x in overrides.items() if x != usual)])
+def _every_run(trials: Sequence[ModelTrial], header: tuple[str, ...]) -> list[Block]:
+    """Each format gets a letter, since a mixture's settings in full would not fit on a line."""
+    formats = dict.fromkeys(x for trial in trials for x in trial.overrides.values())
+    letters = dict(zip(formats, string.ascii_uppercase, strict=False))
+    rows = [(*x._cells(), " ".join(letters[y] for y in x.overrides.values()) or "untuned") for x in trials]
+    return [
+        Table((*header, "formats"), rows),
+        Table(("format", "settings"), [(letter, x) for x, letter in letters.items()]),
+        f"A run's formats are those of {', '.join(max((x.overrides for x in trials), key=len))}, in that order.",
+    ]
 
 
 def as_options(overrides: Mapping[str, str]) -> list[str]:
@@ -131,6 +138,8 @@ def _summary(gate: ModelGate, chosen: ModelTrial, untuned: ModelTrial, runs: int
         said.append("No cost model covers it, so formats are ordered by their bytes and passes of the unit.")
     elif chosen is untuned:
         said.append(f"At {tokens:,} tokens a pass, no change that keeps the gate is predicted to save time.")
+        if tokens < _MANY_TOKENS:
+            said.append("A coarser format may pay in a larger pass, which price_tokens (--price-tokens) sets.")
     elif untuned.seconds:
         ratio = chosen.seconds / untuned.seconds
         said.append(

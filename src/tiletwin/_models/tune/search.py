@@ -9,6 +9,7 @@ Picks = tuple[int, ...]
 _MOST_PLANS = 256
 _SECOND_CHANCES = 2
 _MUCH = 3
+_ALIKE = 1.5
 _WORTHWHILE = 1.002
 """The cost models cannot tell times apart that are closer than this ratio, so the finer format is kept."""
 
@@ -76,7 +77,10 @@ class FormatSearch:
         if not coarse:
             return [1 / len(self._kinds)] * len(self._kinds)
         probe = self._everywhere(min(coarse, key=self._noise.__getitem__))
-        added = [self._try(_with(base, kind, probe[kind])).error - floor for kind in self._kinds]
+        added = [0.0] * len(self._kinds)
+        for kind in self._kinds:  # one that no format makes quicker keeps `fine`, so its part is not worth a run
+            if any(self._is_quicker(kind, pick, base[kind]) for pick in self._noise):
+                added[kind] = self._try(_with(base, kind, probe[kind])).error - floor
         whole = self._seen[probe].error - floor
         return [min(max(x / whole, 0.01 / len(added)), 1) for x in added]  # noise can make a part negative
 
@@ -125,9 +129,12 @@ class FormatSearch:
         if self._try(quickest).passes:
             return
         self._measure_formats()
-        fine = min(self._noise, key=self._noise.__getitem__)
         if self._best() is None:
             return  # the finest format fails on every kind at once
+        # A bf16 model's own rounding hides the differences between the formats that are at least as fine.
+        floor = _ALIKE * min(self._noise.values())
+        alike = [pick for pick, noise in self._noise.items() if noise <= floor]
+        fine = min(alike, key=lambda pick: self._cost(self._everywhere(pick)))
         self._bisect(self._plans(self._shares(fine)))
         self._quicken(self._best() or ())
 
