@@ -50,3 +50,9 @@ def test_kinds_that_no_coarse_format_quickens_cost_no_runs():
     found, runs = searched(costs, errors, 5e-3)
     assert min(found) == 9
     assert runs <= 4
+
+
+def test_formats_finer_than_one_that_already_does_no_harm_are_not_run():
+    found, runs = searched([[8, 4, 2, 1]] * 2, [[1e-8, 1e-7, 1e-6, error] for error in (0.1, 0.001)], 0.01)
+    assert min(found) == 3
+    assert runs <= 4

@@ -10,6 +10,7 @@ _MOST_PLANS = 256
 _SECOND_CHANCES = 2
 _MUCH = 3
 _ALIKE = 1.5
+_SLIGHT = 0.01
 _WORTHWHILE = 1.002
 """The cost models cannot tell times apart that are closer than this ratio, so the finer format is kept."""
 
@@ -62,18 +63,24 @@ class FormatSearch:
     def _is_quicker(self, kind: int, pick: int, than: int) -> bool:
         return self._costs[kind][pick] * _WORTHWHILE < self._costs[kind][than]
 
+    def _slight_error(self) -> float:
+        """One that does not count beside that of the mildest format that fails."""
+        failed = [x for pick, x in self._noise.items() if x < math.inf and not self._try(self._everywhere(pick)).passes]
+        return _SLIGHT * min(failed, default=0)
+
     def _measure_formats(self) -> None:
         """From the quickest up. Past one that passes, a much finer one is enough: it buys room on a touchy kind."""
         for pick in sorted(self._formats, key=lambda x: self._cost(self._everywhere(x))):
-            best = self._best()
-            has_finer = best and _MUCH * min(self._noise.values(), default=math.inf) <= self._seen[best].error
+            best, least = self._best(), min(self._noise.values(), default=math.inf)
+            has_finer = best and least <= max(self._seen[best].error / _MUCH, self._slight_error())
             if not (best and has_finer) or any(self._is_quicker(kind, pick, best[kind]) for kind in self._kinds):
                 self._noise[pick] = self._try(self._everywhere(pick)).error
 
     def _shares(self, fine: int) -> list[float]:
         """Each kind's part of the error, in the mildest format that makes several times the error of `fine`."""
         base, floor = self._everywhere(fine), self._noise[fine]
-        coarse = [pick for pick, noise in self._noise.items() if _MUCH * floor < noise < math.inf]
+        telling = max(_MUCH * floor, self._slight_error())
+        coarse = [pick for pick, noise in self._noise.items() if telling < noise < math.inf]
         if not coarse:
             return [1 / len(self._kinds)] * len(self._kinds)
         probe = self._everywhere(min(coarse, key=self._noise.__getitem__))
@@ -132,7 +139,7 @@ class FormatSearch:
         if self._best() is None:
             return  # the finest format fails on every kind at once
         # A bf16 model's own rounding hides the differences between the formats that are at least as fine.
-        floor = _ALIKE * min(self._noise.values())
+        floor = max(_ALIKE * min(self._noise.values()), self._slight_error())
         alike = [pick for pick, noise in self._noise.items() if noise <= floor]
         fine = min(alike, key=lambda pick: self._cost(self._everywhere(pick)))
         self._bisect(self._plans(self._shares(fine)))
