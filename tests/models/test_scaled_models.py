@@ -1,5 +1,7 @@
 """`scaling` in whole models."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -118,3 +120,31 @@ def test_llama_cpp_scales_its_weights_products(files, tmp_path):
     assert watched.tokens == made.tokens
     commands = {saved.file: saved.command for saved in watched.report.saved}
     assert all(("scaling=row" in command) != (".kq" in file) for file, command in commands.items())
+
+
+@pytest.mark.slow
+def test_row_scales_cost_a_trained_model_what_a_plain_quantiser_does():
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    except OSError as error:
+        pytest.skip(str(error))
+    text = (Path(__file__).parents[2] / "benchmarks" / "prose.txt").read_text("utf-8")
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :128]
+    expected = model(tokens).logits[0].log_softmax(-1)
+
+    def divergence():
+        return float((expected.exp() * (expected - model(tokens).logits[0].log_softmax(-1))).sum(-1).mean())
+
+    def rounded(x):
+        scale = 448 / x.abs().amax(-1, keepdim=True)
+        return (x * scale).to(torch.float8_e4m3fn).float() / scale
+
+    with tw.torch.emulate("h100:scaling=row", overrides=["lm_head:dtype=bf16"]):
+        emulated = divergence()
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = lambda x, w=layer.weight: rounded(x) @ rounded(w).T
+    # One code that rounds the other way changes every later layer's roundings, so only the sizes can agree.
+    assert emulated == pytest.approx(divergence(), rel=0.3)
+    assert emulated < 0.04
