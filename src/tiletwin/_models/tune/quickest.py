@@ -87,12 +87,13 @@ class ModelTuning(Record):
 def _every_run(trials: Sequence[ModelTrial], header: tuple[str, ...]) -> list[Block]:
     """Each format gets a letter, since a mixture's settings in full would not fit on a line."""
     formats = dict.fromkeys(x for trial in trials for x in trial.overrides.values())
+    kinds = dict.fromkeys(x for trial in trials for x in trial.overrides)
     letters = dict(zip(formats, string.ascii_uppercase, strict=False))
     rows = [(*x._cells(), " ".join(letters[y] for y in x.overrides.values()) or "untuned") for x in trials]
     return [
         Table((*header, "formats"), rows),
         Table(("format", "settings"), [(letter, x) for x, letter in letters.items()]),
-        f"A run's formats are those of {', '.join(max((x.overrides for x in trials), key=len))}, in that order.",
+        f"A run's formats are those of {', '.join(kinds)}, in that order.",
     ]
 
 
