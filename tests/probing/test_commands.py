@@ -88,6 +88,23 @@ def test_a_kit_goes_to_a_card_and_comes_back(cli, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "no matmul in e2m3"),
+        ("ttnn", "ttnn takes bf16"),
+        ("unit.py", "no function"),
+        ("unit.py:flat", "must return"),
+    ],
+)
+def test_a_kits_script_says_what_it_cannot_do(cli, run_kit, arguments, message):
+    Path("unit.py").write_text("def flat(a, b, c): return c.ravel()")
+    cli("probe", "--kit", "kit", "--dtype", "e2m3")
+    with pytest.raises(SystemExit, match=message):
+        run_kit(*arguments.split())
+    assert not Path("kit/results.npz").exists()
+
+
+@pytest.mark.parametrize(
     ("target", "dtype"), [("numpy", "fp32"), ("numpy", "fp16"), ("torch:cpu", "bf16"), ("torch:cpu", "fp64")]
 )
 def test_libraries_multiply(target, dtype):

@@ -42,7 +42,7 @@ def nvcc_capabilities():
 
 def intended(one, capability):
     """A pattern for the machine instruction that does this one's arithmetic."""
-    a, b, d = (fmt.name.replace("fp", "f").upper() for fmt in vars(one.formats).values())
+    a, b, d = (fmt.name.replace("fp", "f").upper() for fmt in (one.formats.a, one.formats.b, one.formats.accumulate))
     if a == "F64":
         return r"DMMA\.8x?8x?4"
     inputs = {"F16": "", "BF16": r"\.BF16", "TF32": r"\.TF32"}.get(a, rf"\.{a}\.{b}")
@@ -218,7 +218,7 @@ def paper_driver(tmp_path_factory):
         steps = ctypes.c_int.from_address(steps).value
         a, b, c = (
             memory[device_address.from_address(pointer).value].view(fmt.storage)
-            for pointer, fmt in zip(pointers, vars(one.formats).values(), strict=True)
+            for pointer, fmt in zip(pointers, (one.formats.a, one.formats.b, one.formats.accumulate), strict=True)
         )
         h100 = tw.device("h100", instruction=one.mnemonic)
         tiles = a.reshape(rows, steps, -1), b.reshape(columns, steps, -1), c.reshape(rows, columns, -1)

@@ -17,7 +17,10 @@ from support import FLAVOURS, assert_same_bits, awkward
 def awkward_operands(formats, k, flavour, seed=0):
     rng = np.random.default_rng(seed)
     shapes = (6, k), (k, 8), (6, 8)
-    return [awkward(rng, shape, fmt, flavour) for shape, fmt in zip(shapes, vars(formats).values(), strict=True)]
+    return [
+        awkward(rng, shape, fmt, flavour)
+        for shape, fmt in zip(shapes, (formats.a, formats.b, formats.accumulate), strict=True)
+    ]
 
 
 def like_another(text):
@@ -155,6 +158,7 @@ def test_when_nothing_fits_the_counter_example_is_real(tmp_path):
         found.save(tmp_path / "unit.toml")
 
 
+@pytest.mark.slow
 def test_fresh_data_refutes_what_the_search_cannot_see():
     def odd_when_long(a, b, c):
         return tw.matmul(a, b, c, "mi100:dtype=fp16", split_k=1 + (len(b) > 400))

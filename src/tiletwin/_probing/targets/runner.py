@@ -28,6 +28,13 @@ FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 TILE = 64  # libraries leave small or ragged shapes to kernels that do not use the matrix unit
 
 
+def needed(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        sys.exit(f"This needs {name} ({error}). To ask a kernel of your own: python run.py FILE.py:FUNCTION")
+
+
 def accelerator() -> Any:
     import torch
 
@@ -102,7 +109,7 @@ def on_ttnn(formats: list[str], options: Any) -> Iterator[Callable[..., Any]]:
     """With no options, ttnn chooses the fidelity and Dst as it does for any call."""
     if not set(formats) <= TTNN_TYPES.keys():
         sys.exit(f"ttnn takes bf16 and fp32, not {', '.join(formats)}. Write the kit with --device n150.")
-    torch, ttnn = import_module("torch"), import_module("ttnn")
+    torch, ttnn = needed("torch"), needed("ttnn")
     kinds = [getattr(ttnn, TTNN_TYPES[name]) for name in formats]
     device, config = ttnn.open_device(device_id=0), None
     if options.math_fidelity or options.fp32_dest_acc_en:
@@ -126,9 +133,9 @@ def on_ttnn(formats: list[str], options: Any) -> Iterator[Callable[..., Any]]:
 
 
 def own_function(target: str) -> Callable[..., Any]:
-    path, _, name = target.rpartition(":")
+    path, _, name = target.rpartition(":") if ".py:" in target else (target, "", "")
     if not Path(path).is_file() or not callable(function := runpy.run_path(path).get(name)):
-        sys.exit(f"There is no function {name!r} in {path or target}. Name one as FILE.py:FUNCTION.")
+        sys.exit(f"There is no function {name!r} in {path}. Name one as FILE.py:FUNCTION.")
 
     def checked(*arrays: Any) -> Any:
         result = function(*(x.copy() for x in arrays))
@@ -175,7 +182,8 @@ def main() -> None:
         return answer(own_function(options.target), data, target=options.target, basis="simulator")
     for name in set(formats) - {*TYPES, *["e2m1"] * ("scale_dtype" in data)}:
         sys.exit(f"PyTorch has no matmul in {name}. Name your own kernel: python run.py FILE.py:FUNCTION")
-    device = import_module("torch").device(options.target) if options.target else accelerator()
+    torch = needed("torch")
+    device = torch.device(options.target) if options.target else accelerator()
     if device is None:
         sys.exit("PyTorch sees no accelerator. To use the CPU, run: python run.py cpu")
     if "scale_dtype" in data:
