@@ -59,6 +59,7 @@ def test_the_same_bits_under_qemu():
         "tests/test_filter.py::test_against_the_plain_model",
         "tests/test_filter.py::test_sums_beside_rounding_boundaries",
         "tests/test_packing.py::test_every_value_survives_as_a_code",
+        "tests/test_packing.py::test_the_nearest_code_is_numpys",
         "tests/test_packing.py::test_a_weight_is_multiplied_where_it_lies",
     ]
     done = subprocess.run([sys.executable, SCRIPT, "-q", *tests], cwd=ROOT, capture_output=True, text=True)

@@ -99,7 +99,8 @@ def nearest_code(x: Value, fmt: Format) -> Value:
         return ((round_significand(x, fmt.fraction_bits, "nearest").bits | if_nan) >> 16).astype(dtype)
     if fmt == FP16 and converts_halves():
         return to_halves(x)
-    size = minimum(abs(x), 2.0 ** (fmt.emax + 1))
+    # As integers, because LLVM turns the floats' minimum into Arm's FMINNM, which lets a signalling NaN through.
+    size = minimum(abs(x).bits, x.like(2.0 ** (fmt.emax + 1)).bits).view(np.float32)
     power = larger_size(binade(size), size.like(2.0**fmt.emin)).bits
     # The last place of a sum with this number is the format's, so the sum's low bits are the rounded significand.
     shifter = power + (dropped << FP32.fraction_bits)
