@@ -1,7 +1,7 @@
 """The arithmetic of the kernels for quantised weights: MMVQ, MMQ and MMQ for few rows.
 
 Integer sums stay below 2^24, so float32 holds them. The lanes are the 16 rows of a panel of weights, once for each
-token. Which products are fused with a sum is nvcc's choice, and was read from its output.
+token. Which products are fused with a sum is nvcc's choice, and was read from its PTX and SASS.
 """
 
 from collections.abc import Iterable, Sequence
