@@ -380,3 +380,14 @@ def test_the_first_generated_token_that_differs(files, cli):
     assert found["index"] == np.flatnonzero(np.subtract(data["tokens"], theirs))[0]
     assert min(found["device_margin"], found["cpu_margin"]) > 0
     assert "The bits first differ at MUL_MAT in blk.0.attn_q" in Parsed("page.html").text
+
+
+def test_a_models_own_keyword_is_not_taken_from_it():
+    class Scheduled(nn.Linear):
+        def forward(self, x, *, progress):
+            seen.append(progress)
+            return super().forward(x)
+
+    seen = []
+    tw.torch.compare(Scheduled(8, 8), torch.randn(2, 8), device=H100, progress=0.25)
+    assert set(seen) == {0.25}

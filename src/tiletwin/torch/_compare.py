@@ -20,7 +20,7 @@ from tiletwin._models.overrides import CPU, OverridesLike
 from tiletwin._models.token_texts import Decode, numbered
 from tiletwin._models.trace import OpTrace
 from tiletwin._parallel import Progress
-from tiletwin.torch._inputs import ModelInputs
+from tiletwin.torch._inputs import ModelInputs, parameter_names
 from tiletwin.torch._layers import WHOLE_MODEL, LayerRecording, Module, chosen_layers, is_data, leading_part
 from tiletwin.torch._run import Run, emulate
 from tiletwin.torch._traced import TracedRun
@@ -163,9 +163,16 @@ def compare(
     `layers` are patterns for module names, such as `*.mlp`. The default is the model's blocks and the modules beside
     them. A language model also gets the scores of its predictions, with texts from `tokenizer.decode`. `report` is an
     HTML file to write, and `progress` is given the fraction done. `threads` and `schedules` are as for `emulate`.
+    A keyword that the model's `forward` names is the model's, but for `device`, `layers`, `overrides` and `threads`.
     """
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"Expected a torch.nn.Module, not {model!r}.")
+    added: dict[str, Any] = {"against": against, "against_batch": against_batch, "schedules": schedules}
+    added |= {"tokenizer": tokenizer, "report": report, "progress": progress}
+    keywords |= {name: added[name] for name in parameter_names(model) if added.get(name) is not None}
+    against, against_batch, schedules, tokenizer, report, progress = (
+        None if name in keywords else value for name, value in added.items()
+    )
     if report is not None:
         require_writable(Path(report))
     given, across_batches = ModelInputs(model, inputs, keywords), against_batch is not None

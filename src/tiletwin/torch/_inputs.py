@@ -34,6 +34,13 @@ class _Copying(TorchFunctionMode):  # type: ignore[misc]
         return self._change(args[0].detach()) if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
+def parameter_names(model: Any) -> list[str]:
+    try:
+        return list(inspect.signature(model.forward).parameters)
+    except ValueError:  # compiled code has no signature
+        return []
+
+
 @dataclass(frozen=True)
 class ModelInputs:
     model: Module
@@ -70,7 +77,7 @@ class ModelInputs:
     @cached_property
     def is_real(self) -> Tensor:
         """For each token, whether it is not padding. None if neither tokens nor a mask are given."""
-        named: dict[str, Any] = dict(zip(inspect.signature(self.model.forward).parameters, self.args, strict=False))
+        named: dict[str, Any] = dict(zip(parameter_names(self.model), self.args, strict=False))
         mask: Any = (named | self.kwargs).get("attention_mask")
         if (
             isinstance(mask, torch.Tensor)
