@@ -1,6 +1,7 @@
 """`verify --target torch`, on emulated cards with planted differences. It has never run on a real one."""
 
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,9 @@ def test_a_card_that_is_its_model_passes_every_check_and_leaves_a_small_capture(
     assert Path("card.npz").stat().st_size < 2**21
 
 
-def test_a_librarys_schedule_is_recorded_and_carries_the_model(few_checks, cli):
+def test_a_librarys_schedule_is_recorded_and_carries_the_model(few_checks, monkeypatch, cli):
+    only_products = {"*attention*": {"split_k": None, "split_merge": None}}  # cuBLAS has no part in flash attention
+    monkeypatch.setattr(cards, "emulate", partial(cards.emulate, overrides=only_products))
     found = tw.verify("torch:a100:split_k=2,split_merge=running", output="card.npz")
     assert found.passed
     assert {case.case: case.compared for case in found.cases}[calls.MODEL] == 48 * 256
