@@ -8,6 +8,8 @@ import time
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+_SHORT = 0.25
+
 
 def arguments(description):
     parser = argparse.ArgumentParser(description=description)
@@ -35,6 +37,8 @@ def best_times(function, baseline, repeats):
         theirs.append(min(seconds(baseline) for _ in range(3)))
         time.sleep(0.15)  # BLAS threads spin for a while after a call, and would take our cores
         ours.append(seconds(function))
+        if ours[-1] < _SHORT:  # the first run after the pause is cold, as the baseline's first is
+            ours += [seconds(function) for _ in range(2)]
     return min(ours), min(theirs)
 
 
