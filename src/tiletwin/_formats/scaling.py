@@ -24,7 +24,7 @@ class ScalePair(NamedTuple):
 
 
 def _torchao(peaks: Array, largest: float) -> ScalePair:
-    """`amax_to_scale` in torchao 0.18. Transformer Engine's current scaling differs only below a peak of 1e-12."""
+    """`amax_to_scale` in torchao 0.18. Transformer Engine's is the same for a finite peak from 1e-12 up."""
     before = (largest / np.maximum(peaks.astype(np.float64), 1e-12)).astype(np.float32)
     return ScalePair(before, 1 / before)
 
