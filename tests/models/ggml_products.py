@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from functools import partial
 from typing import NamedTuple
 
 import gguf
@@ -76,12 +77,30 @@ def reference(case, which=0):
     return x @ np.repeat(w, len(x) // len(w), 0).mT if ids is None else np.einsum("tk,tsnk->tsn", x[:, 0], w[ids])
 
 
+def _call(library, name, *arguments, kinds=None):
+    return library.function(f"ggml_{name}", c_void_p, *(kinds or [c_void_p] * len(arguments)))(*arguments)
+
+
+def permuted_copy(library, backend, case):
+    """The bytes of the case's weights, and of a copy in which matrices and rows change places."""
+    call, raw = partial(_call, library), np.ascontiguousarray(inputs(case)[0])
+    context, kind = call("init", _Settings(2**20, None, True), kinds=[_Settings]), gguf.GGMLQuantizationType[case.kind]
+    w = call("new_tensor_3d", context, kind, case.depth, case.rows, len(raw), kinds=[c_void_p, c_int, *[c_int64] * 3])
+    last = call("cont", context, call("permute", context, w, 0, 2, 1, 3, kinds=[c_void_p] * 2 + [c_int] * 4))
+    graph = call("new_graph", context)
+    call("build_forward_expand", graph, last)
+    buffer, copied = call("backend_alloc_ctx_tensors", context, backend), np.empty_like(raw)
+    call("backend_tensor_set", w, raw.ctypes.data, 0, raw.nbytes)
+    assert library.function("ggml_backend_graph_compute", c_int, c_void_p, c_void_p)(backend, graph) == 0
+    call("backend_tensor_get", last, copied.ctypes.data, 0, copied.nbytes)
+    call("backend_buffer_free", buffer)
+    call("free", context)
+    return raw.reshape(len(raw), case.rows, -1), copied.reshape(case.rows, len(raw), -1)
+
+
 def compute(library, backend, case):
     """With a gate, only outputs whose gate is so large that SiLU leaves it alone are kept."""
-
-    def call(name, *arguments, kinds=None):
-        return library.function(f"ggml_{name}", c_void_p, *(kinds or [c_void_p] * len(arguments)))(*arguments)
-
+    call = partial(_call, library)
     held, graph_context = (call("init", _Settings(2**20, None, True), kinds=[_Settings]) for _ in range(2))
     contents = {}
 
@@ -121,12 +140,12 @@ def compute(library, backend, case):
     return result[reference(case, 1) > 200] if "gate" in case.form else result
 
 
-def on_device(device, case, **options):
+def on_device(device, case, graph=compute, **options):
     """The result and the report."""
     with tw.ggml.register(device, **options) as backend:
         library = backend._library
         handle = library.function("ggml_backend_dev_init", c_void_p, c_void_p, c_void_p)(backend._device, None)
-        return compute(library, handle, case), backend.report()
+        return graph(library, handle, case), backend.report()
 
 
 def digest(result):

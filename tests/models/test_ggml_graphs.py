@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from models import random_models
+from models.ggml_products import Case, on_device, permuted_copy
 
 import tiletwin as tw
 
@@ -57,6 +58,15 @@ def test_a_quantised_cache(files, device, cache):
     assert error < (0.04 if "q4" in cache else 0.01)
     assert (report.ops["device"]["SET_ROWS"], *report.ops["cpu"]) == (8, "GET_ROWS")
     assert ("SET_ROWS" in report.approximate) == ("q" in cache)
+
+
+@pytest.mark.parametrize("device", ["n150", "h100"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q8_0", "Q4_K"])
+def test_a_copy_of_quantised_blocks_keeps_their_bytes(llama_prefix, device, kind):
+    (given, copied), report = on_device(device, Case(kind, 3, 512, 1, "experts"), permuted_copy)
+    assert len(given) > 1
+    assert np.array_equal(copied, given.swapaxes(0, 1))
+    assert report.ops["device"] == {"CONT": 1}
 
 
 @pytest.mark.parametrize(("cache", "message"), [("q8_0", "only with flash attention"), ("q4_k", "q4_0")])

@@ -18,7 +18,7 @@ from tiletwin._ops.family import family_of
 from tiletwin.ggml._cuda.product import CudaProduct, fusions, uses_cuda_kernels, without_cuda_kernels
 from tiletwin.ggml._library import Library, TensorStruct
 from tiletwin.ggml._memory import DeviceBuffer, Owner, Picked, Rows, Store
-from tiletwin.ggml._ops import COPIES, OPS, ROW_OPS
+from tiletwin.ggml._ops import COPIES, OPS, ROW_OPS, moves_blocks
 from tiletwin.ggml._products import held_operand, transposed
 from tiletwin.ggml._replaying import GraphReplay, GraphStep, Place, Recordings
 from tiletwin.ggml._tensors import FLOATS, PRODUCTS, TILE_FORMATS, VIEWS, Node, View, layer_of
@@ -102,6 +102,15 @@ def _get_rows(unit: Arithmetic, node: Node, table: Node, indices: Node) -> Calla
         values = rows.read(table_view, Picked(read_indices(indices), shape[:2]))
         values = unit.hosting.as_stored(unit.device, values) if rows.type.block > 1 else values
         target.write(view, values.reshape(shape))
+
+    return run
+
+
+def _copy_blocks(node: Node, source: Node) -> Callable[..., None]:
+    view, source_view = node.view, source.view
+
+    def run(target: Rows, source: Rows) -> None:
+        target.set_blocks(view, source.blocks(source_view))
 
     return run
 
@@ -234,6 +243,8 @@ class GraphPlan:
                     self._count_copy(source, places[-1][1], node)
         if node.op == "SET_ROWS":
             run = _set_rows(unit, node, *sources)
+        elif moves_blocks(node):
+            run = _copy_blocks(node, *sources)
         else:
             run = _get_rows(unit, node, *sources) if node.op == "GET_ROWS" else _computing(unit, node, sources, cuda)
         is_view = bool(node.raw.view_src)

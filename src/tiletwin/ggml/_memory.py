@@ -116,6 +116,10 @@ class Rows(_Memory):
         """The bytes of each block, along a further axis."""
         return self._strided(view)[..., None].view(np.uint8)
 
+    def set_blocks(self, view: View, blocks: Array) -> None:
+        self._changed()
+        self.blocks(view)[...] = blocks.reshape(*view.shape, -1)
+
     def read(self, view: View, rows: Picked | None = None) -> Array:
         """Float32, or the integers of an index."""
         blocks = self._strided(view)[rows.by_axis(view) if rows else ()]

@@ -151,6 +151,11 @@ ROW_OPS = ("GET_ROWS", "SET_ROWS")
 """These only address memory, so the graph's runner does them."""
 
 
+def moves_blocks(node: Node) -> bool:
+    """Such a copy keeps the bytes. Quantising their values again would not give them back."""
+    return node.op in COPIES and node.type.block > 1 and node.source(0).type.name == node.type.name
+
+
 def refusal(node: Node) -> str | None:
     """Why the device cannot run a node. Its data may not exist yet."""
     if node.op in VIEWS:
@@ -162,6 +167,8 @@ def refusal(node: Node) -> str | None:
     quantises = node.op in (*COPIES, "SET_ROWS") and node.type.name in TILE_FORMATS and node.view.strides[3] == 1
     if not (node.type.name in FLOATS or gives_integers or quantises):
         return f"a result of type {node.type.name} is not modelled"
+    if node.type.block > 1 and node.source(0).type.name != "F32" and not moves_blocks(node):
+        return "only F32 is quantised"  # narrower values often tie, and GGML's backends break ties differently
     for position, source in enumerate(node.sources):
         if source is None or (position == _INDEX_SOURCES.get(node.op) and source.type.name in INDICES):
             continue
