@@ -68,6 +68,8 @@ def inputs(case):
             x[0, token] *= np.float32(factor)
         x[0, -1, 40], x[0, -2, 50] = np.nan, np.inf
     ids = np.argsort(_bytes((case.tokens, 5), 3), kind="stable")[:, :2].astype(np.int32) if matrices == 5 else None
+    if "skipping" in case.form:
+        ids[::2, 1] = -1
     return *(weights(case.kind, (matrices, case.rows, case.depth), seed) for seed in (0, 1)), x, ids
 
 

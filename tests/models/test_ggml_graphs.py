@@ -35,6 +35,14 @@ def test_strided_views_cross_between_the_cpu_and_the_device(files, device, op):
     assert op in report.ops["cpu"]
 
 
+@pytest.mark.parametrize("device", ["n150", "h100"])
+def test_a_skipped_choice_gives_zeros_and_takes_no_bias(llama_prefix, device):
+    whole, skipping = (on_device(device, Case("Q8_0", 8, 64, 5, f"experts bias {x}"))[0] for x in ("", "skipping"))
+    assert whole.all()
+    whole[::2, 1] = 0
+    assert np.array_equal(skipping, whole)
+
+
 @pytest.mark.parametrize("device", ["n150", "a100"])
 def test_quantised_experts(files, device):
     assert 0 < error_and_report(files["Q8_0 experts"], device)[0] < 0.06

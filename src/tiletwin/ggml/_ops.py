@@ -9,7 +9,15 @@ from tiletwin._arrays import Array
 from tiletwin._models import functions
 from tiletwin._models.arithmetic import Arithmetic
 from tiletwin._recording import as_one_step
-from tiletwin.ggml._products import alibi_slopes, flash_attention, mul_mat, mul_mat_id, repeated, require_experts
+from tiletwin.ggml._products import (
+    NO_EXPERT,
+    alibi_slopes,
+    flash_attention,
+    mul_mat,
+    mul_mat_id,
+    repeated,
+    require_experts,
+)
 from tiletwin.ggml._tensors import FLOATS, INDICES, TILE_FORMATS, VIEWS, Node
 
 Op = Callable[..., Array]
@@ -28,7 +36,7 @@ def _binary(unit: Arithmetic, node: Node, a: Array, b: Array) -> Array:
 
 def _add_id(unit: Arithmetic, node: Node, x: Array, biases: Array, ids: Array) -> Array:
     require_experts(ids, biases.shape[2])
-    return unit.add(x, biases[0, 0, ids[0]])
+    return np.where(ids[0, ..., None] == NO_EXPERT, x, unit.add(x, biases[0, 0, ids[0]]))
 
 
 def _scale(unit: Arithmetic, node: Node, x: Array) -> Array:

@@ -47,8 +47,12 @@ def mul_mat(unit: Arithmetic, node: Node, b: Any, a: Array) -> Array:
     return result.reshape(groups[0], groups[2], groups[1], groups[3], rows, -1).swapaxes(1, 2)
 
 
-def require_experts(chosen: Array, count: int) -> None:
-    if chosen.min() < 0 or chosen.max() >= count:
+NO_EXPERT = -1
+"""GGML skips such a choice. Its CUDA backend cannot."""
+
+
+def require_experts(chosen: Array, count: int, least: int = NO_EXPERT) -> None:
+    if chosen.min() < least or chosen.max() >= count:
         raise InputError(f"An expert's number lies outside the tensor's {count}.")
 
 
@@ -56,8 +60,8 @@ def mul_mat_id(unit: Arithmetic, node: Node, expert: Callable[[int], Any], a: Ar
     """Each expert multiplies the rows that chose it. A token has one row of `a`, or one for each of its choices."""
     unit, chosen = _labelled(unit), ids[0, 0]
     require_experts(chosen, node.source(0).shape[1])
-    result = np.empty(node.shape[1:], np.float32)
-    for number in np.unique(chosen).tolist():
+    result = np.zeros(node.shape[1:], np.float32)
+    for number in np.unique(chosen[chosen != NO_EXPERT]).tolist():
         tokens, slots = np.nonzero(chosen == number)
         result[tokens, slots] = unit.matmul(a[0, tokens, slots % a.shape[2]], expert(number))
     return result

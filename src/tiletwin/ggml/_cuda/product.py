@@ -138,7 +138,7 @@ class CudaProduct:
         if self._doubt:
             self._unit.mark_approximate(self._doubt)
         if ids is not None:
-            require_experts(ids, call.matrices)
+            require_experts(ids, call.matrices, least=0)
             chosen, x = ids.ravel(), np.broadcast_to(x, (1, call.tokens, call.used, call.depth))
         elif call.matrices == 1:
             return self._by_matrix(store, 0, 0, x.reshape(-1, call.depth))
