@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tiletwin._devices.base import Device
-from tiletwin._errors import TiletwinError
 from tiletwin._models.ledger import SiteProduct
 from tiletwin._models.overrides import Site
+from tiletwin._models.report import MatmulKind, predict_time
 from tiletwin._ops.catalogue import find_op
 from tiletwin._ops.family import family_of
-from tiletwin._timing.estimate import estimate
 
 _TORCH_OPS = ("mm", "addmm", "_addmm_activation", "_grouped_mm")
 _GGML_OPS = ("MUL_MAT", "MUL_MAT_ID")
@@ -79,16 +78,10 @@ def kinds_in(products: Mapping[SiteProduct, int]) -> list[LayerKind]:
 
 def price(products: Mapping[SiteProduct, int], stretch: float) -> Price:
     """Of the linear layers among these, with `stretch` times as many rows."""
-    calls: Counter[tuple[Device, int, int, int, int]] = Counter()
+    calls: Counter[MatmulKind] = Counter()
     for x, count in products.items():
         if is_linear(x.site):
             calls[x.device, x.batch, max(round(x.m * stretch), 1), x.k, x.n] += count
     effort = sum(family_of(x[0]).tuning.effort(x[0]) * math.prod(x[1:]) * count for x, count in calls.items())
-    try:
-        costs = [
-            (estimate("matmul", batch=batch, m=m, k=k, n=n, device=device), count)
-            for (device, batch, m, k, n), count in calls.items()
-        ]
-    except TiletwinError:
-        return Price(None, effort, 0)
-    return Price(sum(x.seconds * count for x, count in costs), effort, sum(count for x, count in costs if x.outside))
+    time = predict_time(calls)
+    return Price(time.seconds, effort, time.outside)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tiletwin._arrays import Array
-from tiletwin._parallel import ceil_div
+from tiletwin._arrays import Array, padded
 
 PANEL = 16
 _IQ4_NL = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
@@ -85,9 +84,8 @@ def in_panels(x: Array) -> Array:
     """(row, ...) as (panel, item, row within the panel), with zeros for the last panel's missing rows."""
     if not x.size:
         return x
-    if len(x) % PANEL:
-        x = np.concatenate([x, np.zeros((-len(x) % PANEL, *x.shape[1:]), x.dtype)])
-    return np.ascontiguousarray(x.reshape(ceil_div(len(x), PANEL), PANEL, -1).swapaxes(1, 2))
+    x = padded(x, 0, PANEL)
+    return np.ascontiguousarray(x.reshape(len(x) // PANEL, PANEL, -1).swapaxes(1, 2))
 
 
 def decode(kind: str, raw: Array) -> IntegerBlocks:

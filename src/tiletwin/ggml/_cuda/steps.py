@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from tiletwin._formats.catalogue import FP16
+from tiletwin._formats.catalogue import FP16, FP32
 from tiletwin._formats.rounding import round_to_format
-from tiletwin._simd import Value, fma, where
-from tiletwin._units.cuda.mufu import LEAST_NORMAL
+from tiletwin._simd import Value, fma
+from tiletwin._units.matrix.kernels import results
 
 WARP = 32
 
 
 def flushed(x: Value) -> Value:
-    return where(abs(x) < LEAST_NORMAL, (x.bits & -(2**31)).view(np.float32), x)
+    return results.flushed(x, FP32, keep_sign=True)
 
 
 def add(a: Value, b: Value) -> Value:
