@@ -140,7 +140,8 @@ parameters = {call = 300, guard_bundles = 13, step_bundles = 15}
 """
 
 
-def test_a_calibration_of_version_1_keeps_its_prices():
+def test_a_calibration_of_version_1_keeps_its_prices(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("old.toml").write_text(OLD_CALIBRATION)
     narrow, wide = (
         tw.estimate("pack", rows=rows, cols=cols, dtype="f8", device="ipu21", calibration="old.toml")
